@@ -1,0 +1,56 @@
+"""Exact speculative decoding in JAX.
+
+    engine = specjax.load("google-t5/t5-large", draft="google-t5/t5-small")
+    print(engine.generate("translate English to German: Good morning.").text)
+
+The pure layer beneath is `specjax.core`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from specjax.errors import InputError
+
+if TYPE_CHECKING:
+    from specjax import core
+    from specjax.checkpoints import load_model
+    from specjax.core import theory
+    from specjax.drafters import ModelDrafter
+    from specjax.engine import Completion, Engine, Request, Settings, load
+    from specjax.measure import bench, check
+
+__all__ = [
+    "Completion",
+    "Engine",
+    "InputError",
+    "ModelDrafter",
+    "Request",
+    "Settings",
+    "bench",
+    "check",
+    "core",
+    "load",
+    "load_model",
+    "theory",
+]
+
+_MODULES = {"core": "core", "theory": "core.theory"}
+_HOMES = {
+    "load_model": "checkpoints",
+    "ModelDrafter": "drafters",
+    "bench": "measure",
+    "check": "measure",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on first use, so that `specjax --help` does not wait for JAX."""
+    if name in _MODULES:
+        return importlib.import_module(f"specjax.{_MODULES[name]}")
+    if name in __all__:
+        return getattr(importlib.import_module(f"specjax.{_HOMES.get(name, 'engine')}"), name)
+    raise AttributeError(f"module 'specjax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from specjax.cli.main import main
+
+main()

@@ -1,0 +1,13 @@
+"""From a hub name, a folder or `random:SHAPE` to a model, its tokenizer and its end tokens."""
+
+from specjax.checkpoints.checkpoint import Checkpoint, load_model, load_models, open_checkpoint
+from specjax.checkpoints.tokenizers import ByteTokenizer, Tokenizer
+
+__all__ = [
+    "ByteTokenizer",
+    "Checkpoint",
+    "Tokenizer",
+    "load_model",
+    "load_models",
+    "open_checkpoint",
+]

@@ -1,0 +1,123 @@
+"""Reads a model's weights from safetensors files, a tensor at a time and without torch."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+from flax import nnx
+
+from specjax.checkpoints import hf_names, hub
+from specjax.checkpoints.fill import declared_weights
+from specjax.checkpoints.hf_names import EMBEDDINGS, HEAD, Stored
+from specjax.errors import InputError
+from specjax.models import Config
+
+_FLOATS = ("BF16", "F16", "F32", "F64")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tensor:
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@contextlib.contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(file, framework="numpy") as handle:
+            yield handle
+    except (safetensors.SafetensorError, OSError) as error:
+        raise InputError(
+            f"the weights file {file} is missing, cut off or damaged ({error}); "
+            "download or copy it again"
+        ) from error
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if index.exists():
+        return [
+            folder / name
+            for name in sorted(set(hub.read_json(index).get("weight_map", {}).values()))
+        ]
+    raise InputError(
+        f"{folder} has no model.safetensors; other formats are not read, so convert it first"
+    )
+
+
+class StoredWeights:
+    """The tensors of a folder, checked from their headers against the config."""
+
+    def __init__(self, folder: Path, config: Config) -> None:
+        self._folder = folder
+        self._tensors: dict[str, _Tensor] = {}
+        for file in _weight_files(folder):
+            with _opened(file) as handle:
+                for key in handle.keys():  # noqa: SIM118 (not a dict)
+                    header = handle.get_slice(key)
+                    tensor = _Tensor(file, key, tuple(header.get_shape()), header.get_dtype())
+                    self._tensors[hf_names.canonical(key)] = tensor
+        stored = [name for name in (*EMBEDDINGS, HEAD) if name in self._tensors]
+        self._embedding = stored[0] if stored else EMBEDDINGS[0]
+        # A stored head wins over a config that says tied, unless it is just a copy.
+        tied = config.tied and (HEAD not in stored or self._equal(HEAD, self._embedding))
+        self.config = dataclasses.replace(config, tied=tied)
+        self._check()
+
+    def __call__(self, path: str, weight: nnx.Param) -> np.ndarray:
+        stored = self._stored_as(path)
+        array = self._read(stored.name)
+        if stored.transposed:
+            array = array.T
+        return array if stored.third is None else np.split(array, 3)[stored.third]
+
+    def _stored_as(self, path: str) -> Stored:
+        if path == "head.weight" and not self.config.tied:
+            return Stored(HEAD)
+        if path in ("head.weight", "embedding.weight"):
+            return Stored(self._embedding)
+        return hf_names.stored_as(self.config, path)
+
+    def _read(self, name: str, rows: slice | None = None) -> np.ndarray:
+        # Opened for each read: a file that stays mapped counts against memory as it is read.
+        tensor = self._tensors[name]
+        with _opened(tensor.file) as handle:
+            if rows is None:
+                return handle.get_tensor(tensor.key)
+            return handle.get_slice(tensor.key)[rows]
+
+    def _equal(self, first: str, second: str) -> bool:
+        shape = self._tensors[first].shape
+        pieces = (slice(row, min(row + 4096, shape[0])) for row in range(0, shape[0], 4096))
+        return shape == self._tensors[second].shape and all(
+            np.array_equal(self._read(first, rows), self._read(second, rows)) for rows in pieces
+        )
+
+    def _check(self) -> None:
+        unread = set(self._tensors) - {HEAD, *EMBEDDINGS}
+        for path, weight in declared_weights(self.config.build(jnp.float32)).items():
+            stored, shape = self._stored_as(path), weight.get_value().shape
+            shape = shape if stored.third is None else (3 * shape[0], *shape[1:])
+            shape = shape[::-1] if stored.transposed else shape
+            if (tensor := self._tensors.get(stored.name)) is None:
+                raise InputError(f"{self._folder} lacks the tensor {stored.name}")
+            if tensor.shape != shape or tensor.dtype not in _FLOATS:
+                raise InputError(
+                    f"{tensor.key} in {tensor.file} is {tensor.dtype} of shape {tensor.shape}, "
+                    f"but config.json calls for floats of shape {shape}"
+                )
+            unread.discard(stored.name)
+        if extra := sorted(name for name in unread if not hf_names.UNUSED.fullmatch(name)):
+            raise InputError(
+                f"{self._folder} holds tensors that its config.json has no place for, "
+                f"such as {extra[0]}; running without them would be wrong"
+            )

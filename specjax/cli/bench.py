@@ -1,0 +1,70 @@
+"""`specjax bench`"""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from specjax.cli import options, terminal
+
+if TYPE_CHECKING:
+    from specjax.measure import BenchReport
+
+_LATENCIES = {
+    "ms_per_token": "ms per token, decoding",
+    "total_ms_per_token": "ms per token, with prefill",
+    "ttft_ms": "ms to the first token, median",
+    "between_tokens_ms": "ms between tokens, median",
+    "between_tokens_p90_ms": "ms between tokens, 90th percentile",
+    "ms_per_round": "ms per round",
+    "compile_s": "seconds compiling",
+}
+
+
+def bench(
+    model: options.ModelOptions,
+    source: options.PromptOptions,
+    decoding: options.DecodingOptions,
+    max_new_tokens: options.MaxNewTokens = 64,
+    batch_size: options.BatchSize = 1,
+    repeats: Annotated[int, Option(help="Times to go through the prompts.")] = 1,
+    json: options.Json = False,
+    profile: options.Profile = None,
+) -> None:
+    """Time plain and speculative decoding in turns, on built-in prompts if given none."""
+    from specjax import measure
+
+    settings = decoding.settings(max_new_tokens)
+    requests = source.requests(settings)
+    engine = model.load(batch_size)
+    with options.profiling(profile):
+        report = measure.bench(engine, requests, repeats=repeats, **vars(settings))
+    (terminal.print_json if json else _print_report)(report)
+
+
+def _print_report(report: "BenchReport") -> None:
+    def cell(value: float | None) -> str:
+        return "-" if value is None else f"{value:.2f}"
+
+    sides = (report.plain, report.speculative)
+    rows = [
+        (label, *(cell(getattr(side, name)) for side in sides))
+        for name, label in _LATENCIES.items()
+    ]
+    terminal.print_table(("", "plain", "speculative"), rows)
+    print()
+    interval = report.speedup_interval
+    spread = f" (95%: {interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
+    figures = {
+        "speed-up, decoding": f"{report.speedup:.2f}x{spread}",
+        "  predicted from pass costs": f"{report.predicted_speedup:.2f}x",
+        "  predicted by Theorem 3.8": f"{report.theorem_speedup:.2f}x",
+        "speed-up, with prefill": f"{report.total_speedup:.2f}x",
+        "tokens per round": f"{report.tokens_per_round:.2f} at K = {report.k}",
+        "alpha": f"{report.alpha:.3f}",
+        "draft step (c)": f"{report.c:.3f} target steps",
+        "verifying pass": f"{report.verify_cost:.2f} target steps",
+        "identical outputs": f"{report.identical:.0%} of {report.prompts} prompts",
+        "peak memory": f"{report.peak_memory_bytes / 1e9:.2f} GB",
+        "run on": f"{report.hardware}; {report.kernel}; batch {report.batch_size}",
+    }
+    terminal.print_table(None, list(figures.items()))

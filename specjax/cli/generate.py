@@ -1,0 +1,73 @@
+"""`specjax generate`"""
+
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from specjax import defaults
+from specjax.cli import options, terminal
+from specjax.errors import InputError
+
+if TYPE_CHECKING:
+    from specjax.engine import Completion
+
+
+def generate(
+    model: options.ModelOptions,
+    source: options.PromptOptions,
+    decoding: options.DecodingOptions,
+    max_new_tokens: options.MaxNewTokens = defaults.MAX_NEW_TOKENS,
+    batch_size: options.BatchSize = defaults.BATCH_SIZE,
+    logprobs: Annotated[
+        bool, Option("--logprobs", help="Give each token's log-probability.")
+    ] = False,
+    trace: Annotated[bool, Option("--trace", help="Show where each token came from.")] = False,
+    json: options.Json = False,
+    profile: options.Profile = None,
+) -> None:
+    """Complete prompts. In a terminal, text appears as it is verified."""
+    from specjax.cli import tokens
+
+    requests = source.requests(decoding.settings(max_new_tokens))
+    if not requests:
+        raise InputError("give a prompt, or a file of them with --input")
+    engine = model.load(batch_size)
+    rows = engine.encode(requests)
+    if profile is not None:
+        engine.warm_up(rows)
+    if trace and not json:
+        tokens.print_legend()
+
+    streaming = sys.stdout.isatty() and not (json or trace)
+    failed = False
+    with options.profiling(profile):
+        for update in engine.updates(rows, streaming):
+            if not (json or trace):
+                print(terminal.printable(update.text), end="", flush=True)
+            if (completion := update.completion) is None:
+                continue
+            failed |= completion.finish_reason == "error"
+            if json:
+                terminal.print_json(_as_json(completion, logprobs, trace))
+                continue
+            if trace:
+                tokens.print_trace(engine, rows[update.index], completion)
+            else:  # With no tokenizer, the ids are all there is to show.
+                print(*(completion.tokens if engine.tokenizer is None else ()), flush=True)
+            if logprobs:
+                tokens.print_logprobs(engine, rows[update.index], completion)
+    if failed:
+        raise typer.Exit(1)
+
+
+def _as_json(completion: "Completion", logprobs: bool, trace: bool) -> dict[str, Any]:
+    names = ["id", "text", "tokens", "finish_reason", "rounds", "drafted", "accepted"]
+    line = {name: getattr(completion, name) for name in names}
+    if logprobs:
+        line["logprobs"] = completion.logprobs
+    if trace:
+        line["origins"] = [origin.name.lower() for origin in completion.origins]
+        line["rejected_tokens"] = completion.rejected_tokens
+    return line

@@ -1,0 +1,132 @@
+"""Groups of options that several commands share."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from specjax import defaults
+from specjax.errors import InputError
+
+if TYPE_CHECKING:
+    from specjax.engine import Engine, Request, Settings
+
+logger = logging.getLogger(__name__)
+
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+BatchSize = Annotated[int, Option(help="Prompts decoded together.")]
+MaxNewTokens = Annotated[int, Option(help="The most tokens to add to a prompt.")]
+Profile = Annotated[Path | None, Option(metavar="DIR", help="Write a JAX trace there.")]
+
+
+@dataclasses.dataclass
+class ModelOptions:
+    target: Annotated[
+        str, Option(metavar="NAME", help="A hub name, a folder or random:SHAPE[:SEED].")
+    ]
+    draft: Annotated[str, Option(metavar="NAME", help="A smaller model, or none.")] = "none"
+    k: Annotated[int, Option("--k", help="Tokens drafted in a round.")] = defaults.K
+    verifier: Annotated[str, Option(metavar="NAME", help="The acceptance rule.")] = "token"
+    dtype: Annotated[str, Option(metavar="NAME", help="bfloat16 or float32.")] = "bfloat16"
+    kernel: Annotated[str, Option(metavar="NAME", help="auto, native or xla.")] = "auto"
+    tokenizer: Annotated[
+        str | None, Option(metavar="NAME", help="In place of the models' own.")
+    ] = None
+
+    def load(self, batch_size: int) -> "Engine":
+        from specjax.engine import load
+
+        return load(**vars(self), batch_size=batch_size)
+
+
+@dataclasses.dataclass
+class PromptOptions:
+    prompts: Annotated[list[str] | None, Argument(metavar="[PROMPT]...", show_default=False)] = None
+    input: Annotated[
+        str | None,
+        Option(metavar="FILE", help="JSON Lines, CSV, TSV or text; - is standard input."),
+    ] = None
+
+    def requests(self, settings: "Settings") -> "list[Request]":
+        from specjax.engine.request import as_requests
+        from specjax.tasks.prompt_file import read_requests
+
+        if self.input is None:
+            return as_requests(self.prompts or [], settings)
+        if self.prompts:
+            raise InputError("give prompts or --input, not both")
+        return read_requests(self.input, settings)
+
+
+@dataclasses.dataclass
+class DecodingOptions:
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0
+    top_k: Annotated[int, Option(help="Keep the k likeliest tokens; 0 is off.")] = 0
+    top_p: Annotated[float, Option(help="Keep the likeliest tokens up to this mass.")] = 1.0
+    min_p: Annotated[float, Option(help="Drop tokens below this share of the likeliest.")] = 0.0
+    repetition_penalty: Annotated[float, Option(help="Shrinks the logits of tokens seen.")] = 1.0
+    presence_penalty: Annotated[float, Option(help="Subtracted for a token in the output.")] = 0.0
+    frequency_penalty: Annotated[float, Option(help="Subtracted for each time it is there.")] = 0.0
+    seed: Annotated[int, Option(help="Prompt i uses this plus i.")] = 0
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End there. Repeatable.")] = None
+    end_token: Annotated[
+        list[int] | None, Option(metavar="ID", help="In place of the model's own. Repeatable.")
+    ] = None
+    chat: Annotated[bool, Option("--chat", help="Use the model's chat template.")] = False
+
+    def settings(self, max_new_tokens: int) -> "Settings":
+        from specjax.engine import Settings
+
+        fields = {**vars(self), "stop": self.stop or (), "max_new_tokens": max_new_tokens}
+        return Settings(end_tokens=fields.pop("end_token") or None, **fields)
+
+
+def expand_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the fields of each dataclass parameter as parameters of their own."""
+    groups: dict[str, Any] = {}
+    parameters: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if isinstance(group := parameter.annotation, type) and dataclasses.is_dataclass(group):
+            groups[name] = group
+            parameters += inspect.signature(group).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> None:
+        built = {
+            name: group(
+                **{field.name: values.pop(field.name) for field in dataclasses.fields(group)}
+            )
+            for name, group in groups.items()
+        }
+        command(**built, **values)
+
+    keywords = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters]
+    expanded.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {parameter.name: parameter.annotation for parameter in keywords}
+    return expanded
+
+
+@contextlib.contextmanager
+def profiling(folder: Path | None) -> Iterator[None]:
+    if folder is None:
+        yield
+        return
+    import jax
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write a profile to {folder}: {error.strerror}") from error
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # Python's calls would swamp the trace.
+    with jax.profiler.trace(folder, profiler_options=options):
+        yield
+    logger.info("The trace is in %s", folder)

@@ -1,0 +1,42 @@
+"""Printing. Text from users and models is never read as markup or sent as control codes."""
+
+import dataclasses
+import json
+import logging
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Control characters but tab and newline, and what the terminal cannot encode, as escapes."""
+    shown = _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
+
+
+class NoteHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "" if record.levelno <= logging.INFO else f"{record.levelname.title()}: "
+        print(prefix + printable(record.getMessage()), file=sys.stderr)
+
+
+def console() -> Console:
+    return Console(markup=False, emoji=False, highlight=False)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, default=dataclasses.asdict), flush=True)
+
+
+def print_table(header: Sequence[str] | None, rows: Sequence[Sequence[str]]) -> None:
+    table = Table(*(header or ()), show_header=header is not None, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    console().print(table)

@@ -1,0 +1,169 @@
+"""The round, and the loop around it. Plain decoding is the same code with `drafter=None`."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from specjax.core import rows
+from specjax.core.protocols import Drafter, Model, Verifier
+from specjax.core.records import Draft, History, Outcome, Output, Tokens, Verdict
+from specjax.core.sampling import Sampling, distribution
+from specjax.core.state import Log, State
+from specjax.core.stopping import Finish, Stopping, cut
+from specjax.core.verifiers import verify_tokens
+
+
+def step(
+    target: Model, drafter: Drafter | None, state: State, verifier: Verifier = verify_tokens
+) -> State:
+    """One round for the whole batch: draft, score, verify, commit."""
+    draft_keys, verify_keys = round_keys(state)
+
+    with jax.named_scope("draft"):
+        draft, state = propose(drafter, state, draft_keys, target.vocab_size)
+
+    with jax.named_scope("score"):
+        output, cache = target.extend(
+            state.cache,
+            nodes_of(state, draft),
+            tree=draft.tree,
+            hidden_layers=hidden_layers_of(drafter),
+        )
+        target_probs, usable = distribution(output.logits, state.sampling, state.history, draft)
+
+    with jax.named_scope("verify"):
+        verdict = jax.vmap(verifier)(verify_keys, draft, target_probs)
+
+    with jax.named_scope("commit"):
+        outcome, finish = _settle(state, draft, output, usable, verdict)
+        return state.replace(
+            history=state.history.append(outcome.emitted),
+            log=state.log.record(state.history.generated, outcome, verdict),
+            finish=finish,
+            cache=target.commit(cache, outcome.emitted.length, verdict.path),
+            drafter_state=None if drafter is None else drafter.update(state.drafter_state, outcome),
+        )
+
+
+def start(
+    target: Model,
+    drafter: Drafter | None,
+    prompt: Tokens,
+    keys: jax.Array,
+    sampling: Sampling,
+    stopping: Stopping,
+    max_new_tokens: int,
+) -> State:
+    """Reads the prompts. `max_new_tokens` sizes the buffers, so it is static and caps each limit.
+
+    So does the target's context. A row with an empty prompt is filler, and starts finished.
+    """
+    room = max_new_tokens + (0 if drafter is None else drafter.size) + 1
+    prefill = target.prefill(prompt, room, hidden_layers_of(drafter))
+    context = prefill.context
+    limit = jnp.clip(stopping.limit, 0, max_new_tokens)
+    limit = jnp.minimum(limit, target.context_length - context.length)
+    idle = (limit <= 0) | (prompt.length == 0)
+    return State(
+        keys=keys,
+        sampling=sampling,
+        stopping=stopping.replace(limit=limit),
+        history=History(
+            context.replace(ids=jnp.pad(context.ids, ((0, 0), (0, room)))), context.length
+        ),
+        log=Log.empty(len(prompt.ids), max_new_tokens),
+        finish=jnp.where(idle, Finish.LENGTH, Finish.RUNNING).astype(jnp.int32),
+        cache=prefill.cache,
+        drafter_state=None if drafter is None else drafter.init(prompt, prefill, room),
+    )
+
+
+def run(
+    target: Model,
+    drafter: Drafter | None,
+    state: State,
+    max_rounds: jax.Array | int = 2**31 - 1,
+    verifier: Verifier = verify_tokens,
+) -> State:
+    """Rounds until every row has finished. Leaving early and entering again changes no token."""
+
+    def unfinished(carry: tuple[jax.Array, State]) -> jax.Array:
+        rounds, state = carry
+        return (rounds < max_rounds) & state.running.any()
+
+    def one_round(carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
+        rounds, state = carry
+        return rounds + 1, step(target, drafter, state, verifier)
+
+    return lax.while_loop(unfinished, one_round, (jnp.int32(0), state))[1]
+
+
+def decode(
+    target: Model,
+    drafter: Drafter | None,
+    prompt: Tokens,
+    keys: jax.Array,
+    sampling: Sampling,
+    stopping: Stopping,
+    max_new_tokens: int,
+    verifier: Verifier = verify_tokens,
+) -> State:
+    """`start`, then `run`. Under `jax.jit`, the last two arguments are static."""
+    state = start(target, drafter, prompt, keys, sampling, stopping, max_new_tokens)
+    return run(target, drafter, state, verifier=verifier)
+
+
+def round_keys(state: State) -> tuple[jax.Array, jax.Array]:
+    """Keys for drafting and for verifying. A running row grows every round, so none repeats."""
+    keys = jax.vmap(jax.random.split)(
+        jax.vmap(jax.random.fold_in)(state.keys, state.history.generated)
+    )
+    return keys[:, 0], keys[:, 1]
+
+
+def hidden_layers_of(drafter: Drafter | None) -> tuple[int, ...]:
+    return () if drafter is None else drafter.hidden_layers
+
+
+def propose(
+    drafter: Drafter | None, state: State, keys: jax.Array, vocab_size: int
+) -> tuple[Draft, State]:
+    """The drafter's draft, checked, and with its placeholders made harmless; or the empty draft."""
+    batch = len(keys)
+    if drafter is None:
+        nothing = jnp.zeros((batch, 0), jnp.int32)
+        return Draft(nothing, jnp.zeros((batch, 0, vocab_size)), jnp.zeros(batch, jnp.int32)), state
+
+    draft, drafter_state = drafter.propose(state.drafter_state, keys, state.history, state.sampling)
+    shapes = (draft.tokens.shape, draft.probs.shape, draft.length.shape)
+    expected = ((batch, drafter.size), (batch, drafter.size, vocab_size), (batch,))
+    if shapes != expected or draft.probs.dtype != jnp.float32:
+        raise ValueError(
+            f"{type(drafter).__name__}.propose must give tokens, float32 probs and length "
+            f"of shapes {expected}, not {shapes} with {draft.probs.dtype} probs"
+        )
+    length = jnp.clip(draft.length, 0, drafter.size).astype(jnp.int32)
+    tokens = jnp.where(rows.first(length, drafter.size), draft.tokens, 0).astype(jnp.int32)
+    return draft.replace(tokens=tokens, length=length), state.replace(drafter_state=drafter_state)
+
+
+def nodes_of(state: State, draft: Draft) -> Tokens:
+    """The root and the drafted tokens; nothing in a finished row."""
+    ids = jnp.concatenate([state.history.tokens.last[:, None], draft.tokens], axis=1)
+    return Tokens(ids, jnp.where(state.running, 1 + draft.length, 0))
+
+
+def _settle(
+    state: State, draft: Draft, output: Output, usable: jax.Array, verdict: Verdict
+) -> tuple[Outcome, jax.Array]:
+    """Turns a verdict into the tokens that each row emits, and its `Finish`."""
+    nodes = nodes_of(state, draft).ids
+    chain = jnp.broadcast_to(jnp.arange(nodes.shape[1]), nodes.shape)
+    path = chain if verdict.path is None else verdict.path
+    accepted = rows.first(verdict.num_accepted, path.shape[1])
+    ids = jnp.where(accepted, rows.take(nodes, jnp.roll(path, -1, 1)), verdict.token[:, None])
+    block = Tokens(ids.astype(jnp.int32), verdict.num_accepted.astype(jnp.int32) + 1)
+
+    block, finish = cut(block, rows.take(usable, path), state.history.generated, state.stopping)
+    emitted = block.replace(length=jnp.where(state.running, block.length, 0))
+    return Outcome(draft, output, path, emitted), jnp.where(state.running, finish, state.finish)

@@ -1,0 +1,28 @@
+"""Reads and writes at a different place in every row of a batch."""
+
+import jax
+import jax.numpy as jnp
+
+
+def take(array: jax.Array, index: jax.Array) -> jax.Array:
+    """`array[b, index[b]]` for every row b, with the index clamped to the row."""
+    clamped = jnp.clip(index, 0, array.shape[1] - 1)
+    return jax.vmap(lambda row, at: row[at])(array, clamped)
+
+
+def first(count: jax.Array, width: int) -> jax.Array:
+    """[..., width] bool, true in the first `count` places."""
+    return jnp.arange(width) < count[..., None]
+
+
+def first_true(flags: jax.Array) -> jax.Array:
+    """The index of the first true flag along the last axis, or its length if there is none."""
+    width = flags.shape[-1]
+    return jnp.min(jnp.where(flags, jnp.arange(width, dtype=jnp.int32), width), -1, initial=width)
+
+
+def write(buffer: jax.Array, at: jax.Array, block: jax.Array, count: jax.Array) -> jax.Array:
+    """Puts `block[b, :count[b]]` at `buffer[b, at[b]:]`. What does not fit is dropped."""
+    offset = jnp.arange(buffer.shape[1]) - at[:, None]
+    inside = (offset >= 0) & (offset < count[:, None])
+    return jnp.where(inside, take(block, offset).astype(buffer.dtype), buffer)

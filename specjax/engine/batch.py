@@ -1,0 +1,92 @@
+"""A batch in flight: the compiled loop, left early and entered again for the sake of text."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from specjax.core import Finish, Log, Origin
+from specjax.engine.completion import Completion, FinishReason, split_into_rounds
+from specjax.engine.encoding import Row
+from specjax.engine.packing import Shape, pack
+from specjax.engine.programs import Programs
+from specjax.engine.text import TextStream
+
+_REASONS: dict[int, FinishReason] = {
+    Finish.EOS: "eos",
+    Finish.LENGTH: "length",
+    Finish.STOP: "stop",
+    Finish.ERROR: "error",
+}
+
+
+@dataclasses.dataclass
+class Slot:
+    row: Row
+    stream: TextStream | None  # None without a tokenizer.
+    read: int = 0  # Tokens taken from the loop so far.
+    completion: Completion | None = None
+
+
+class Batch:
+    """Making one reads the prompts; `advance` then runs rounds until it is `done`."""
+
+    def __init__(self, programs: Programs, slots: Sequence[Slot], shape: Shape) -> None:
+        self._programs, self.slots = programs, slots
+        inputs = pack([slot.row for slot in slots], shape)
+        self.state = programs.start(*inputs, max_new_tokens=shape.new_tokens)
+        self.state.finish.block_until_ready()
+
+    @property
+    def done(self) -> bool:
+        return all(slot.completion is not None for slot in self.slots)
+
+    def advance(self, max_rounds: int) -> None:
+        self.state = state = self._programs.run(self.state, max_rounds)
+        # Copies: a view would keep the buffer from being reused by the next call.
+        log, finish, length, prompt_length = jax.tree.map(
+            np.array,
+            (state.log, state.finish, state.history.tokens.length, state.history.prompt_length),
+        )
+        for index, slot in enumerate(self.slots):
+            if slot.completion is not None:
+                continue
+            tokens = log.token[index, : length[index] - prompt_length[index]].tolist()
+            if _read(slot, tokens, finish[index]):
+                finish[index] = Finish.STOP
+                self.state = state.replace(finish=jax.device_put(finish.copy()))
+            if finish[index] != Finish.RUNNING:
+                slot.completion = _complete(slot, log, index, finish[index])
+
+
+def _read(slot: Slot, tokens: list[int], finish: int) -> bool:
+    """Feeds the slot its new tokens, up to one that completes a stop string; says if one did."""
+    if slot.stream is not None:
+        for token in tokens[slot.read : -1 if finish == Finish.EOS else None]:
+            slot.stream.add(token)
+            slot.read += 1
+            if slot.stream.stopped:
+                return True
+        if finish != Finish.RUNNING:
+            slot.stream.finish()
+    slot.read = len(tokens)
+    return slot.stream is not None and slot.stream.stopped
+
+
+def _complete(slot: Slot, log: Log, index: int, finish: int) -> Completion:
+    entries = jax.tree.map(lambda array: array[index, : slot.read].tolist(), log)
+    origins = [Origin(origin) for origin in entries.origin]
+    return Completion(
+        id=slot.row.id,
+        text="" if slot.stream is None else slot.stream.text,
+        tokens=entries.token,
+        finish_reason=_REASONS[finish],
+        logprobs=entries.logprob,
+        origins=origins,
+        rejected_tokens=[
+            token if origin == Origin.CORRECTED else None
+            for token, origin in zip(entries.rejected, origins, strict=True)
+        ],
+        by_round=split_into_rounds(origins, entries.drafted),
+    )

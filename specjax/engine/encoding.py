@@ -1,0 +1,73 @@
+"""Turns a request into token ids that the target is known to have room for."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from specjax.checkpoints import Tokenizer
+from specjax.core import Model
+from specjax.engine.request import Request, Settings
+from specjax.errors import InputError
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    id: str | int
+    prompt: list[int]
+    settings: Settings
+    end_tokens: tuple[int, ...]
+
+
+def encode(
+    request: Request,
+    index: int,
+    target: Model,
+    tokenizer: Tokenizer | None,
+    end_tokens: tuple[int, ...],
+) -> Row:
+    settings = request.settings
+    row_id = index if request.id is None else request.id
+    try:
+        prompt = _token_ids(request.prompt, settings.chat, tokenizer)
+        if settings.stop and tokenizer is None:
+            raise InputError("stop strings need a tokenizer, and the target has none")
+        _check_fit(prompt, settings, target)
+    except InputError as error:
+        raise InputError(f"prompt {row_id!r}: {error}") from error
+    own = settings.end_tokens
+    return Row(row_id, prompt, settings, end_tokens if own is None else tuple(own))
+
+
+def _token_ids(prompt: Any, chat: bool, tokenizer: Tokenizer | None) -> list[int]:
+    if not (isinstance(prompt, str) or isinstance(prompt[0], Mapping)):
+        return [int(token) for token in prompt]
+    if tokenizer is None:
+        raise InputError("the target has no tokenizer; name one, or give token ids (prompt_tokens)")
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    try:
+        for message in messages:
+            message["content"].encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"character {error.start + 1} is not valid Unicode") from error
+    if isinstance(prompt, str) and not chat:
+        return tokenizer.encode(prompt)
+    return tokenizer.encode_chat(messages)
+
+
+def _check_fit(prompt: list[int], settings: Settings, target: Model) -> None:
+    if not prompt:
+        raise InputError("it is empty; the model needs at least one token to continue from")
+    for token in (*prompt, *(settings.end_tokens or ())):
+        if not 0 <= token < target.vocab_size:
+            raise InputError(f"token id {token} is outside the vocabulary of {target.vocab_size}")
+    context = target.context_length
+    room = context - (1 if target.is_encoder_decoder else len(prompt))
+    if len(prompt) > context:
+        raise InputError(
+            f"its {len(prompt)} tokens exceed the target's context of {context}; shorten it"
+        )
+    if settings.max_new_tokens > room:
+        raise InputError(
+            f"its {len(prompt)} tokens and {settings.max_new_tokens} new ones exceed the target's "
+            f"context of {context}; lower max_new_tokens to {room}"
+        )

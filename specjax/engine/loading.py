@@ -1,0 +1,68 @@
+"""Makes an engine from names."""
+
+import logging
+from pathlib import Path
+
+from specjax import defaults
+from specjax.checkpoints import Checkpoint, load_models, open_checkpoint
+from specjax.checkpoints.tokenizers import first_difference, load_tokenizer
+from specjax.core import Verifier
+from specjax.core.verifiers import VERIFIERS
+from specjax.drafters import ModelDrafter
+from specjax.engine.engine import MAX_BATCH_SIZE, Engine
+from specjax.engine.programs import enable_compile_cache
+from specjax.engine.request import check_whole
+from specjax.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+MAX_K = 64
+
+
+def load(
+    target: str | Path,
+    draft: str | Path | None = None,
+    *,
+    k: int = defaults.K,
+    verifier: str | Verifier = "token",
+    dtype: str = "bfloat16",
+    batch_size: int = defaults.BATCH_SIZE,
+    tokenizer: str | Path | None = None,
+    kernel: str = "auto",
+) -> Engine:
+    """Loads a target and a draft, each a hub name, a folder or `random:SHAPE[:SEED]`.
+
+    With no draft, or `k` = 0, decoding is plain. `tokenizer` replaces both models' own.
+    """
+    check_whole("k", k, 0, MAX_K)
+    check_whole("batch_size", batch_size, 1, MAX_BATCH_SIZE)
+    if isinstance(verifier, str):
+        if verifier not in VERIFIERS:
+            raise InputError(f"unknown verifier {verifier!r}; choose from {', '.join(VERIFIERS)}")
+        verifier = VERIFIERS[verifier]
+    enable_compile_cache()
+
+    checkpoints = [open_checkpoint(target)]
+    if draft not in (None, "none", target):  # A target that drafts for itself is loaded once.
+        checkpoints.append(open_checkpoint(str(draft)))
+        if tokenizer is None:
+            require_same_tokenizer(*checkpoints)
+    text = checkpoints[0].open_tokenizer() if tokenizer is None else load_tokenizer(str(tokenizer))
+    models = load_models(checkpoints if k else checkpoints[:1], dtype, kernel)
+
+    speculates = k > 0 and draft not in (None, "none")
+    drafter = ModelDrafter(models[-1], k, models[0].vocab_size) if speculates else None
+    return Engine(models[0], drafter, text, checkpoints[0].end_tokens, verifier, batch_size)
+
+
+def require_same_tokenizer(target: Checkpoint, draft: Checkpoint) -> None:
+    ours, theirs = target.open_tokenizer(), draft.open_tokenizer()
+    if ours is None or theirs is None:
+        if ours is not theirs:
+            lacking = target if ours is None else draft
+            logger.warning("%s has no tokenizer; taking its ids to be the other's", lacking.name)
+    elif difference := first_difference(ours, theirs):
+        raise InputError(
+            f"the tokenizers of {target.name} and {draft.name} differ ({difference}); "
+            "use a draft from the target's own family"
+        )

@@ -1,0 +1,54 @@
+"""Rows as arrays. Sizes are rounded up to a few buckets, and each bucket compiles once."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from specjax.core import Sampling, Stopping, Tokens
+from specjax.engine.encoding import Row
+from specjax.engine.request import Settings
+
+SHORTEST_PROMPT_BUCKET = 64
+SHORTEST_OUTPUT_BUCKET = 128
+_FILLER = Row("", [], Settings(max_new_tokens=0), ())
+
+
+class Shape(NamedTuple):
+    batch: int
+    prompt: int
+    new_tokens: int
+
+
+def bucket(size: int, smallest: int = 1) -> int:
+    """The next power of two."""
+    return max(smallest, 1 << max(size - 1, 0).bit_length())
+
+
+def shape_of(rows: Sequence[Row], batch_size: int) -> Shape:
+    return Shape(
+        min(bucket(len(rows)), batch_size),
+        bucket(max(len(row.prompt) for row in rows), SHORTEST_PROMPT_BUCKET),
+        bucket(max(row.settings.max_new_tokens for row in rows), SHORTEST_OUTPUT_BUCKET),
+    )
+
+
+def pack(rows: Sequence[Row], shape: Shape) -> tuple[Tokens, jax.Array, Sampling, Stopping]:
+    """The arguments of `core.start`. Filler rows make up the batch."""
+    rows = [*rows, *[_FILLER] * (shape.batch - len(rows))]
+
+    def column(name: str) -> np.ndarray:
+        return np.array([getattr(row.settings, name) for row in rows])
+
+    halves = np.array([divmod(int(row.settings.seed), 2**32) for row in rows], np.uint32)
+    sampling = {field.name: column(field.name) for field in dataclasses.fields(Sampling)}
+    return (
+        Tokens.of([row.prompt for row in rows], shape.prompt),
+        jax.random.wrap_key_data(
+            jax.device_put(halves), impl="threefry2x32"
+        ),  # As random.key(seed).
+        Sampling.of(shape.batch, **sampling),
+        Stopping.of(shape.batch, column("max_new_tokens"), [row.end_tokens for row in rows]),
+    )

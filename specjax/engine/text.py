@@ -1,0 +1,67 @@
+"""Turns tokens into text as they arrive, and watches it for stop strings."""
+
+from collections.abc import Sequence
+
+from specjax.checkpoints import Tokenizer
+
+_PARTIAL = "\ufffd"  # What the first bytes of a character decode to, until the rest arrive.
+
+
+class TextStream:
+    """A token's text depends on its neighbours, so each is decoded after the ones before it.
+
+    `context` is the prompt that the text continues, for tokenizers that drop a leading space.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Sequence[str] = (), context: Sequence[int] = ()
+    ) -> None:
+        self.text = ""  # Whole characters only; cut before the stop string, once there is one.
+        self.stopped = False
+        self._decode = tokenizer.decode
+        self._stops = stops
+        self._released = 0
+        self._finished = False
+        tail = list(context[-4:])
+        self._settled = [] if _PARTIAL in self._decode(tail) else tail  # Already part of `text`.
+        self._pending: list[int] = []  # Not yet ending on a whole character.
+        self._shown = 0  # Characters of the pending tokens that are in `text`.
+
+    def add(self, token: int) -> None:
+        self._pending.append(token)
+        new = self._pending_text()
+        whole = new.rstrip(_PARTIAL)
+        self._append(whole[self._shown :])
+        self._shown = max(self._shown, len(whole))
+        if whole == new:
+            # A token with no text of its own cannot stand in for the context before it.
+            self._settled = self._pending if new else [*self._settled[:8], *self._pending]
+            self._pending, self._shown = [], 0
+
+    def finish(self) -> None:
+        """No more tokens will come: whatever was held back is text after all."""
+        if not (self.stopped or self._finished):
+            self._append(self._pending_text()[self._shown :])
+        self._finished = True
+
+    def release(self) -> str:
+        """The text since the last call, less an ending that could begin a stop string."""
+        end = len(self.text)
+        if not (self.stopped or self._finished):
+            end -= max((self._overlap(stop) for stop in self._stops), default=0)
+        chunk, self._released = self.text[self._released : end], max(self._released, end)
+        return chunk
+
+    def _pending_text(self) -> str:
+        return self._decode([*self._settled, *self._pending])[len(self._decode(self._settled)) :]
+
+    def _append(self, new: str) -> None:
+        known = len(self.text)
+        self.text += new
+        found = ((self.text.find(s, max(0, known - len(s) + 1)), len(s)) for s in self._stops)
+        if matches := [(start + size, start) for start, size in found if start >= 0]:
+            self.text, self.stopped = self.text[: min(matches)[1]], True  # The first to complete.
+
+    def _overlap(self, stop: str) -> int:
+        sizes = range(min(len(stop) - 1, len(self.text)), 0, -1)
+        return next((size for size in sizes if self.text.endswith(stop[:size])), 0)

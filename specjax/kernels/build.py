@@ -1,0 +1,115 @@
+"""Builds the native library on first use, for this processor and jaxlib, and loads it."""
+
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import filelock
+import jax
+import jaxlib
+
+from specjax import machine
+from specjax.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+SOURCES = Path(__file__).parent / "native"
+FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-pthread", "-shared", "-fPIC", "-w")
+
+
+class KernelUnavailableError(RuntimeError):
+    """The native library cannot be built or loaded here; the message says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Library:
+    handle: ctypes.CDLL
+    instruction_set: str
+    panel_width: int
+    threads: int
+
+
+def find_compiler() -> list[str]:
+    """The command in $CXX, or else the first usual C++ compiler on the path."""
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    raise KernelUnavailableError(
+        f"the compiler in $CXX, {chosen[0]!r}, was not found"
+        if chosen
+        else "no C++ compiler was found (install g++ or clang++, or set $CXX)"
+    )
+
+
+def build() -> Path:
+    """The library's file, compiled now unless the cache holds it whole."""
+    native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    flags = [*FLAGS, native, *shlex.split(os.environ.get("SPECJAX_CXXFLAGS", ""))]
+    recipe = hashlib.sha256(repr((flags, jaxlib.__version__)).encode())
+    for source in sorted(SOURCES.iterdir()):
+        recipe.update(source.read_bytes())
+    library = machine.cache_dir() / "kernels" / f"{recipe.hexdigest()[:16]}.so"
+    if _is_whole(library):
+        return library
+
+    compiler = find_compiler()
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(library.with_suffix(".lock")):
+        if not _is_whole(library):  # Another process may have built it while this one waited.
+            logger.info("Building the native CPU kernels (once for this machine)")
+            partial = library.with_suffix(".partial")
+            inputs = ["-I", jax.ffi.include_dir(), str(SOURCES / "bindings.cc")]
+            result = subprocess.run(
+                [*compiler, *flags, *inputs, "-o", str(partial)], capture_output=True, text=True
+            )
+            if result.returncode != 0:
+                reason = result.stderr.strip()[-500:] or f"exit status {result.returncode}"
+                raise KernelUnavailableError(f"{compiler[0]} failed: {reason}")
+            library.with_suffix(".sha256").write_bytes(_checksum(partial))
+            partial.replace(library)
+    return library
+
+
+def _checksum(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a cut-off library kills the process, so it is checked first."""
+    try:
+        return _checksum(library) == library.with_suffix(".sha256").read_bytes()
+    except OSError:
+        return False
+
+
+def _thread_count() -> int:
+    text = os.environ.get("SPECJAX_THREADS") or str(machine.usable_cores())
+    if not (text.isdecimal() and 1 <= int(text) <= 1024):
+        raise InputError(f"SPECJAX_THREADS must be a whole number from 1 to 1024, not {text!r}")
+    return int(text)
+
+
+@functools.cache
+def load_library() -> Library:
+    """Builds if need be, starts the threads and registers the kernels with JAX."""
+    threads = _thread_count()
+    try:
+        handle = ctypes.CDLL(str(build()))
+    except OSError as error:
+        raise KernelUnavailableError(str(error)) from error
+    handle.SpecjaxStart(threads)
+    handle.SpecjaxInstructionSet.restype = ctypes.c_char_p
+    handle.SpecjaxReadMemory.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
+    for name in ("SpecjaxMatmul", "SpecjaxAttend", "SpecjaxStore"):
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handle[name]), platform="cpu")
+    instruction_set = handle.SpecjaxInstructionSet().decode()
+    return Library(handle, instruction_set, handle.SpecjaxPanelWidth(), threads)

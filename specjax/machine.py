@@ -1,0 +1,87 @@
+"""Facts about the machine at hand: its processor, memory and cache folder."""
+
+import functools
+import hashlib
+import os
+import platform
+import resource
+import sys
+from pathlib import Path
+
+import jax
+import platformdirs
+import psutil
+
+
+def _read(path: str) -> str:
+    """A system file's text, or nothing where this system has no such file."""
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""
+
+
+@functools.cache
+def _processor() -> dict[str, str]:
+    first_core = _read("/proc/cpuinfo").split("\n\n")[0]
+    fields = (line.partition(":") for line in first_core.splitlines())
+    return {name.strip(): value.strip() for name, _, value in fields}
+
+
+def cache_dir() -> Path:
+    """Where built kernels and compiled programs are kept.
+
+    Both hold machine code, and a home folder may be shared, so each processor has its own.
+    """
+    root = os.environ.get("SPECJAX_CACHE_DIR") or platformdirs.user_cache_dir("specjax")
+    features = [_processor().get(name) for name in ("model name", "model", "flags", "Features")]
+    digest = hashlib.sha256(repr(features).encode()).hexdigest()[:12]
+    return Path(root).expanduser() / f"{platform.machine()}-{digest}"
+
+
+def usable_cores() -> int:
+    """Physical cores, within this process's affinity and its container's quota."""
+    limits = [psutil.cpu_count(logical=False) or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
+    if quota.isdigit():
+        limits.append(max(1, int(quota) // int(period)))
+    return min(limits)
+
+
+def _device_memory() -> dict[str, int]:
+    """An accelerator's memory counters; none on CPU."""
+    return {} if jax.default_backend() == "cpu" else jax.local_devices()[0].memory_stats() or {}
+
+
+def free_memory() -> int:
+    """Bytes that new arrays can take on the default device."""
+    if counters := _device_memory():
+        return counters["bytes_limit"] - counters["bytes_in_use"]
+    used = psutil.Process().memory_info()
+    limits = [psutil.virtual_memory().available]
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        if (cap := _read(path).strip()).isdigit():
+            limits.append(int(cap) - used.rss)
+    if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        limits.append(address_space - used.vms)
+    return max(0, min(limits))
+
+
+def peak_memory() -> int:
+    """The most bytes held so far: by the accelerator, or on CPU by this process."""
+    if counters := _device_memory():
+        return counters["peak_bytes_in_use"]
+    # On Linux, getrusage starts from the size of the process that launched this one.
+    for line in _read("/proc/self/status").splitlines():
+        if line.startswith("VmHWM:"):
+            return int(line.split()[1]) * 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def describe_hardware() -> str:
+    if jax.default_backend() != "cpu":
+        return jax.local_devices()[0].device_kind
+    return f"{_processor().get('model name', platform.machine())}, {usable_cores()} cores"

@@ -1,0 +1,83 @@
+"""The cost of each pass in a round, timed apart from the loop whose speed it is to predict."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax.core import Drafter, Model, State, Tokens, distribution, loop
+from specjax.engine import Engine
+from specjax.engine.encoding import Row
+
+Pass = Callable[[Model, Drafter, State], tuple[State, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class PassCosts:
+    step_ms: float  # The target on one token.
+    c: float  # A draft step, in target steps.
+    verify_cost: float  # The target on a whole draft, in target steps.
+
+
+def _draft(target: Model, drafter: Drafter, state: State) -> tuple[State, Any]:
+    draft, state = loop.propose(drafter, state, state.keys, target.vocab_size)
+    return state, draft.tokens
+
+
+def _score(target: Model, state: State, count: int) -> tuple[State, Any]:
+    ids = jnp.repeat(state.history.tokens.last[:, None], count, axis=1)
+    output, cache = target.extend(state.cache, Tokens(ids, count * state.running))
+    probs, _ = distribution(output.logits, state.sampling, state.history)
+    return state.replace(cache=cache), probs.max(-1)
+
+
+def _step(target: Model, drafter: Drafter, state: State) -> tuple[State, Any]:
+    return _score(target, state, 1)
+
+
+def _verify(target: Model, drafter: Drafter, state: State) -> tuple[State, Any]:
+    return _score(target, state, drafter.size + 1)
+
+
+@functools.lru_cache(maxsize=32)
+def _jit(structure: Any, one_pass: Pass) -> Callable[..., tuple[State, Any]]:
+    def run(weights: list[jax.Array], state: State) -> tuple[State, Any]:
+        target, drafter = structure.unflatten(weights)
+        return one_pass(target, drafter, state)
+
+    return jax.jit(run, donate_argnums=1)
+
+
+class PassTimer:
+    """Times the passes just after the prompts in `rows`. Call `sample` between other timings."""
+
+    def __init__(self, engine: Engine, rows: Sequence[Row]) -> None:
+        assert engine.drafter is not None
+        self._k = engine.drafter.size
+        self._weights, structure = jax.tree.flatten((engine.target, engine.drafter))
+        self._passes = [_jit(structure, one_pass) for one_pass in (_step, _draft, _verify)]
+        self._state = engine.begin(rows).state
+        self._samples: list[list[float]] = []
+        self._time_each()  # Compiles.
+
+    def sample(self, repeats: int = 3) -> None:
+        self._samples += [self._time_each() for _ in range(repeats)]
+
+    def costs(self) -> PassCosts:
+        step, draft, verify = np.median(self._samples, axis=0).tolist()
+        return PassCosts(1e3 * step, draft / self._k / step, verify / step)
+
+    def _time_each(self) -> list[float]:
+        """In turns, as in a round, so that the draft's weights do not stay in the CPU's cache."""
+        seconds = []
+        for one_pass in self._passes:
+            started = time.perf_counter()
+            self._state, result = one_pass(self._weights, self._state)
+            result.block_until_ready()
+            seconds.append(time.perf_counter() - started)
+        return seconds

@@ -1,0 +1,150 @@
+"""`check`: is decoding with this engine lossless?
+
+Every output is scored by a separate, plain pass of the target. Each token is then one observation
+of a known distribution, so a few thousand tokens of any text make a test.
+"""
+
+import dataclasses
+import itertools
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import stats
+
+from specjax import defaults
+from specjax.engine import Completion, Engine, Request, Settings
+from specjax.engine.request import Prompt, check_whole
+from specjax.errors import InputError
+from specjax.measure.replay import Scores, joined, replay
+from specjax.measure.samples import requests_or_samples
+
+logger = logging.getLogger(__name__)
+
+FALSE_ALARM_RATE = 1e-3  # Shared by the two statistical tests.
+# Logits closer than this share of the top one are a near-tie: two bfloat16 steps, or in float32
+# what a few layers of summing in another order can add up to.
+BFLOAT16_TOLERANCE = 2**-6
+FLOAT32_TOLERANCE = 2**-16
+
+
+@dataclasses.dataclass(frozen=True)
+class GreedyResult:
+    passed: bool
+    prompts: int
+    identical: int  # to plain decoding
+    near_ties: int  # differing, but only where rounding can decide
+    faults: int
+
+
+@dataclasses.dataclass(frozen=True)
+class SamplingResult:
+    passed: bool
+    temperature: float  # of the first prompt
+    tokens: int
+    impossible_tokens: int  # that the filters should have removed
+    rank_p_value: float  # Do tokens of each rank come as often as the target says?
+    lean_p_value: float  # Are the draft's favourites too common, or too rare?
+    threshold: float  # A p-value below this fails.
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckReport:
+    passed: bool
+    greedy: GreedyResult
+    sampling: SamplingResult
+
+
+def check(
+    engine: Engine,
+    prompts: Sequence[Prompt | Request] | None = None,
+    *,
+    sampled_tokens: int = defaults.CHECK_SAMPLED_TOKENS,
+    **settings: Any,
+) -> CheckReport:
+    """Tests greedy decoding, and sampling at each prompt's temperature (1 if that is 0)."""
+    check_whole("sampled_tokens", sampled_tokens, 1, 10**7)
+    requests = requests_or_samples(engine, prompts, Settings().replace(**settings))
+    greedy = _check_greedy(engine, [request.replace(temperature=0.0) for request in requests])
+    sampling = _check_sampling(engine, requests, sampled_tokens)
+    return CheckReport(greedy.passed and sampling.passed, greedy, sampling)
+
+
+def _complete(engine: Engine, requests: Sequence[Request]) -> list[Completion]:
+    completions = list(engine.complete(requests))
+    if any(completion.finish_reason == "error" for completion in completions):
+        raise InputError("the target's logits are not finite, so there is nothing to compare with")
+    return completions
+
+
+def _beyond_rounding(engine: Engine, scores: Scores) -> np.ndarray:
+    """Which tokens the target could not have emitted, however a pass had been rounded."""
+    halved = any(leaf.dtype == jnp.bfloat16 for leaf in jax.tree.leaves(engine.target))
+    tolerance = BFLOAT16_TOLERANCE if halved else FLOAT32_TOLERANCE
+    return ~(np.asarray(scores.shortfall) <= tolerance * np.maximum(np.abs(scores.top_logit), 1))
+
+
+def _check_greedy(engine: Engine, requests: Sequence[Request]) -> GreedyResult:
+    logger.info("Comparing greedy decoding on %d prompts", len(requests))
+    plain = _complete(engine.replace(drafter=None), requests)
+    speculative = _complete(engine, requests)
+    scores = replay(engine, engine.encode(requests), speculative)
+    identical = faults = 0
+    for ours, theirs, score in zip(speculative, plain, scores, strict=True):
+        diverges = any(a != b for a, b in zip(ours.tokens, theirs.tokens, strict=False))
+        same = ours.tokens == theirs.tokens
+        # Outputs that agree as far as both go but differ in length broke a stop rule.
+        faulty = bool(_beyond_rounding(engine, score).any()) or not (same or diverges)
+        identical += same and not faulty
+        faults += faulty
+    count = len(requests)
+    return GreedyResult(faults == 0, count, identical, count - identical - faults, faults)
+
+
+def _check_sampling(engine: Engine, requests: Sequence[Request], wanted: int) -> SamplingResult:
+    logger.info("Sampling %d tokens", wanted)
+    seed = requests[0].settings.seed
+    fresh = (  # A shared seed would tie the samples to one another.
+        request.replace(
+            temperature=request.settings.temperature or 1.0, seed=(seed + index) % 2**63
+        )
+        for index, request in enumerate(itertools.cycle(requests))
+    )
+    used: list[Request] = []
+    completions: list[Completion] = []
+    while sum(len(completion.tokens) for completion in completions) < wanted:
+        batch = list(itertools.islice(fresh, engine.batch_size))
+        used += batch
+        completions += _complete(engine, batch)
+    scores = joined(replay(engine, engine.encode(used), completions))
+
+    # Under the target's law these are independent and uniform (the randomised integral transform).
+    jitter = np.random.default_rng(seed).random(len(scores.probability))
+    rank_p_value = float(
+        stats.kstest(scores.rank_mass + jitter * scores.probability, "uniform").pvalue
+    )
+    lean_p_value = _bernstein_bound(float(scores.lean.sum()), float(scores.lean_variance.sum()))
+    impossible = int(_beyond_rounding(engine, scores).sum())
+    threshold = FALSE_ALARM_RATE / 2
+    return SamplingResult(
+        passed=impossible == 0 and min(rank_p_value, lean_p_value) >= threshold,
+        temperature=used[0].settings.temperature,
+        tokens=len(jitter),
+        impossible_tokens=impossible,
+        rank_p_value=rank_p_value,
+        lean_p_value=lean_p_value,
+        threshold=threshold,
+    )
+
+
+def _bernstein_bound(total: float, variance: float) -> float:
+    """A bound on the chance that terms of mean 0 and size at most 1 add up to as much as `total`.
+
+    A normal approximation would raise false alarms on nearly certain text, whose variance is tiny.
+    """
+    spread = 2 * (variance + abs(total) / 3)
+    return min(1.0, 2 * math.exp(-(total**2) / spread)) if spread else 1.0

@@ -1,0 +1,102 @@
+"""Walks the target and the drafter along given outputs, a token at a time, and scores each."""
+
+import functools
+import operator
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import lax
+
+from specjax.core import Drafter, Model, Outcome, State, Tokens, distribution, loop, rows
+from specjax.core.sampling import penalise
+from specjax.drafters import ModelDrafter
+from specjax.engine import Completion, Engine
+from specjax.engine.encoding import Row
+from specjax.engine.packing import shape_of
+
+BATCH_SIZE = 8  # The least; one row at a time would waste most of each read of the weights.
+
+
+class Scores(struct.PyTreeNode):
+    """For each token x, with p and q the target's and the drafter's distributions before it."""
+
+    overlap: jax.Array  # Σ min(p, q); its mean is α
+    probability: jax.Array  # p(x)
+    rank_mass: jax.Array  # the mass that ranks before x, by probability and then by id
+    shortfall: jax.Array  # how far x's logit is below the lowest that p allows; 0 if p allows x
+    top_logit: jax.Array
+    lean: jax.Array  # f(x) - E_p f for f = min(1, q / p): how much the draft favours x
+    lean_variance: jax.Array  # Var_p f
+
+
+def replay(
+    engine: Engine, prompts: Sequence[Row], completions: Sequence[Completion]
+) -> list[Scores]:
+    """Scores for each completion, as NumPy arrays over its tokens."""
+    drafter = engine.drafter
+    if isinstance(drafter, ModelDrafter):
+        drafter = drafter.replace(k=1)  # Only the first drafted token's q is needed.
+    engine = engine.replace(drafter=drafter, batch_size=max(engine.batch_size, BATCH_SIZE))
+    outputs = iter(completion.tokens for completion in completions)
+    results = []
+    for batch in engine.batches(prompts):
+        shape = shape_of(batch, engine.batch_size)
+        tokens = [next(outputs) for _ in batch]
+        forced = Tokens.of(tokens + [[]] * (shape.batch - len(batch)), shape.new_tokens)
+        scores = jax.device_get(_replay(engine.target, drafter, engine.begin(batch).state, forced))
+        for index, output in enumerate(tokens):
+            results.append(jax.tree.map(operator.itemgetter(np.s_[index, : len(output)]), scores))
+    return results
+
+
+def joined(scores: Sequence[Scores]) -> Scores:
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays, dtype=np.float64), *scores)
+
+
+@jax.jit
+def _replay(target: Model, drafter: Drafter | None, state: State, forced: Tokens) -> Scores:
+    def force(at: jax.Array, carry: tuple[State, Scores]) -> tuple[State, Scores]:
+        state, scores = carry
+        live = (at < forced.length).astype(jnp.int32)
+        draft, state = loop.propose(drafter, state, loop.round_keys(state)[0], target.vocab_size)
+        root = loop.nodes_of(state, draft).replace(length=live)
+        output, cache = target.extend(
+            state.cache, root, hidden_layers=loop.hidden_layers_of(drafter)
+        )
+
+        logits = output.logits[:, :1]
+        p = distribution(logits, state.sampling, state.history)[0][:, 0]
+        q = jnp.where(rows.first(draft.length, 1)[..., None], draft.probs[:, :1], 0).sum(1)
+        logits = penalise(logits, state.sampling, state.history)[:, 0]
+        new = jax.vmap(_score)(p, q, logits, forced.ids[:, at])
+
+        emitted = Tokens(jnp.broadcast_to(forced.ids[:, at, None], root.ids.shape), live)
+        outcome = Outcome(draft, output, jnp.zeros_like(root.ids), emitted)
+        state = state.replace(
+            history=state.history.append(emitted),
+            cache=target.commit(cache, live),
+            drafter_state=None if drafter is None else drafter.update(state.drafter_state, outcome),
+        )
+        return state, jax.tree.map(lambda old, value: old.at[:, at].set(value), scores, new)
+
+    zeros = functools.partial(jnp.zeros, forced.ids.shape, jnp.float32)
+    empty = Scores(*(zeros() for _ in Scores.__dataclass_fields__))
+    return lax.fori_loop(0, forced.length.max(), force, (state, empty))[1]
+
+
+def _score(p: jax.Array, q: jax.Array, logits: jax.Array, token: jax.Array) -> Scores:
+    before = (p > p[token]) | ((p == p[token]) & (jnp.arange(p.size) < token))
+    shared = jnp.minimum(p, q)
+    favour = shared / jnp.where(p > 0, p, 1) - shared.sum()
+    return Scores(
+        overlap=shared.sum(),
+        probability=p[token],
+        rank_mass=jnp.where(before, p, 0).sum(),
+        shortfall=jnp.maximum(jnp.where(p > 0, logits, jnp.inf).min() - logits[token], 0),
+        top_logit=logits.max(),
+        lean=favour[token],
+        lean_variance=(p * favour**2).sum(),
+    )

@@ -1,0 +1,126 @@
+"""Times several engines on the same prompts, in turns, so that a busy machine slows all alike."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from scipy import stats
+
+from specjax.engine import Completion, Engine
+from specjax.engine.encoding import Row
+from specjax.engine.engine import rounds_per_call
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """One batch, in seconds. Only emitted tokens count, and prefill includes the draft's."""
+
+    prefill: float
+    first_round: float
+    decoding: float  # All rounds.
+    completions: list[Completion]
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(completion.tokens) for completion in self.completions)
+
+
+def time_batch(engine: Engine, rows: Sequence[Row]) -> Timing:
+    """Both `begin` and `advance` wait for their results, so no work escapes the clock."""
+    started = time.perf_counter()
+    batch = engine.begin(rows)
+    prefilled = time.perf_counter()
+    batch.advance(1)
+    first_token = time.perf_counter()
+    while not batch.done:
+        batch.advance(rounds_per_call(rows))
+    ended = time.perf_counter()
+    completions = [slot.completion for slot in batch.slots if slot.completion is not None]
+    return Timing(prefilled - started, first_token - prefilled, ended - prefilled, completions)
+
+
+def time_warm_up(engine: Engine, rows: Sequence[Row]) -> float:
+    """Seconds to compile, or to fetch from the compile cache, all that these rows need."""
+    started = time.perf_counter()
+    engine.warm_up(rows)
+    return time.perf_counter() - started
+
+
+def time_in_turns(
+    engines: Mapping[str, Engine],
+    batches: Sequence[Sequence[Row]],
+    after_batch: Callable[[], object] = lambda: None,
+) -> dict[str, list[Timing]]:
+    """A timing for each warmed-up engine and batch. Who goes first rotates."""
+    timings: dict[str, list[Timing]] = {name: [] for name in engines}
+    names = list(engines)
+    for index, rows in enumerate(batches):
+        for name in np.roll(names, index).tolist():
+            timings[name].append(time_batch(engines[name], rows))
+        after_batch()
+    return timings
+
+
+@dataclasses.dataclass(frozen=True)
+class Latency:
+    ms_per_token: float  # Decoding time over the tokens of all rows.
+    total_ms_per_token: float  # With prefill.
+    ttft_ms: float  # Median time to the first token.
+    # A row's time from its first token to its last, over the gaps: median and 90th percentile.
+    between_tokens_ms: float | None
+    between_tokens_p90_ms: float | None
+    ms_per_round: float
+    tokens: int
+
+
+def summarise(timings: Sequence[Timing]) -> Latency:
+    tokens = sum(timing.tokens for timing in timings)
+    decoding = sum(timing.decoding for timing in timings)
+    rounds = [max(completion.rounds for completion in timing.completions) for timing in timings]
+    gaps = [
+        (timing.decoding - timing.first_round) * (c.rounds - 1) / (most - 1) / (len(c.tokens) - 1)
+        for timing, most in zip(timings, rounds, strict=True)
+        for c in timing.completions
+        if c.rounds > 1
+    ]
+    median, p90 = (1e3 * np.percentile(gaps, [50, 90])).tolist() if gaps else (None, None)
+    return Latency(
+        ms_per_token=1e3 * decoding / tokens,
+        total_ms_per_token=1e3 * (decoding + sum(timing.prefill for timing in timings)) / tokens,
+        ttft_ms=1e3 * float(np.median([timing.prefill + timing.first_round for timing in timings])),
+        between_tokens_ms=median,
+        between_tokens_p90_ms=p90,
+        ms_per_round=1e3 * decoding / sum(rounds),
+        tokens=tokens,
+    )
+
+
+def bootstrap(
+    statistic: Callable[..., float], *columns: Sequence[float]
+) -> tuple[float, float] | None:
+    """A 95% interval for a statistic of paired columns, from resampling their rows."""
+    if len(columns[0]) < 2:
+        return None
+    interval = stats.bootstrap(
+        columns,
+        statistic,
+        paired=True,
+        vectorized=False,
+        n_resamples=2000,
+        method="percentile",
+        rng=np.random.default_rng(0),
+    ).confidence_interval
+    return float(interval.low), float(interval.high)
+
+
+def speedup_interval(slow: Sequence[Timing], fast: Sequence[Timing]) -> tuple[float, float] | None:
+    """For the ratio of decoding times per token, over batches."""
+
+    def ratio(*columns: np.ndarray) -> float:
+        slow_time, slow_tokens, fast_time, fast_tokens = (column.sum() for column in columns)
+        return slow_time * fast_tokens / (fast_time * slow_tokens)
+
+    pairs = [(a, b) for a, b in zip(slow, fast, strict=True) if a.tokens and b.tokens]
+    columns = zip(*((a.decoding, a.tokens, b.decoding, b.tokens) for a, b in pairs), strict=True)
+    return bootstrap(ratio, *columns)

@@ -1,0 +1,96 @@
+"""Layers that all families share. Activations are float32, whatever the weights are."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from specjax.kernels.matmul import matmul, take_rows
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+}
+
+
+def declare(dtype: DTypeLike, mean: float = 0.0, std: float = 0.0, **axes: int) -> nnx.Param:
+    """A weight that has no values yet. `axes` gives each dimension's logical name and size.
+
+    `mean` and `std` describe the values that a random model gets.
+    """
+    shape = jax.ShapeDtypeStruct(tuple(axes.values()), dtype)
+    return nnx.Param(shape, logical_axes=tuple(axes), moments=(mean, std))
+
+
+class Linear(nnx.Module):
+    """`axes` are the output's, then the input's. The weight may be packed for the native kernel."""
+
+    def __init__(
+        self, dtype: DTypeLike, bias: bool = False, gain: float = 1.0, **axes: int
+    ) -> None:
+        (output_axis, self.outputs), (_, self.inputs) = axes.items()
+        self.weight = declare(dtype, 0.0, gain * self.inputs**-0.5, **axes)
+        self.bias = nnx.data(
+            declare(jnp.float32, 0.0, 0.1, **{output_axis: self.outputs}) if bias else None
+        )
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = matmul(x, self.weight.get_value(), self.outputs)
+        return y if self.bias is None else y + self.bias.get_value()
+
+    def rows(self, ids: jax.Array) -> jax.Array:
+        """Rows of the weight: the embeddings, when this is a tied head."""
+        return take_rows(self.weight.get_value(), ids, self.inputs).astype(jnp.float32)
+
+
+class Table(nnx.Module):
+    """A table of vectors. Indices past its end read the last one."""
+
+    def __init__(self, dtype: DTypeLike, std: float = 1.0, **axes: int) -> None:
+        self.weight = declare(dtype, 0.0, std, **axes)
+
+    def rows(self, ids: jax.Array) -> jax.Array:
+        return jnp.take(self.weight.get_value(), ids, axis=0, mode="clip").astype(jnp.float32)
+
+
+class Norm(nnx.Module):
+    """RMS norm, or with `centred` the layer norm that has a mean and a bias."""
+
+    def __init__(self, width: int, epsilon: float, centred: bool = False) -> None:
+        self.epsilon = epsilon
+        self.weight = declare(jnp.float32, 1.0, 0.1, embed=width)
+        self.bias = nnx.data(declare(jnp.float32, 0.0, 0.1, embed=width) if centred else None)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if self.bias is not None:
+            x -= x.mean(-1, keepdims=True)
+        x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
+        x *= self.weight.get_value()
+        return x if self.bias is None else x + self.bias.get_value()
+
+
+class MLP(nnx.Module):
+    def __init__(
+        self,
+        dtype: DTypeLike,
+        width: int,
+        hidden: int,
+        activation: str,
+        gated: bool,
+        bias: bool = False,
+    ) -> None:
+        self.activation = activation
+        self.gate = nnx.data(Linear(dtype, bias, mlp=hidden, embed=width) if gated else None)
+        self.up = Linear(dtype, bias, mlp=hidden, embed=width)
+        self.down = Linear(dtype, bias, embed=width, mlp=hidden)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        activate = ACTIVATIONS[self.activation]
+        if self.gate is None:
+            return self.down(activate(self.up(x)))
+        return self.down(activate(self.gate(x)) * self.up(x))

@@ -1,0 +1,70 @@
+"""Llama. Qwen2 adds biases to queries, keys and values; Mistral adds a sliding window."""
+
+import dataclasses
+import functools
+
+from flax import nnx
+from jax.typing import DTypeLike
+
+from specjax.models.attention import Attention, View
+from specjax.models.cache import Placement
+from specjax.models.layers import MLP, Linear, Norm, Table
+from specjax.models.positions import RopeScaling, rope_frequencies, rope_rotation
+from specjax.models.transformer import Block, Transformer
+
+
+@dataclasses.dataclass(frozen=True)
+class LlamaConfig:
+    vocab_size: int
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    context_length: int = 8192
+    tied: bool = False
+    activation: str = "silu"
+    norm_epsilon: float = 1e-5
+    rope_theta: float = 500_000.0
+    rope_scaling: RopeScaling | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    window: int | None = None  # Keys that a query sees, its own included.
+    windowed_layers: tuple[int, ...] | None = None  # None: the window applies in all.
+
+    def build(self, dtype: DTypeLike) -> "Llama":
+        return Llama(self, dtype)
+
+
+class Llama(Transformer):
+    config: LlamaConfig
+
+    def __init__(self, config: LlamaConfig, dtype: DTypeLike) -> None:
+        c = self.config = config
+        norm = functools.partial(Norm, c.width, c.norm_epsilon)
+
+        def block() -> Block:
+            shape = (c.width, c.heads, c.kv_heads, c.head_size)
+            attention = Attention(dtype, *shape, qkv_bias=c.qkv_bias, output_bias=c.output_bias)
+            mlp = MLP(dtype, c.width, c.mlp_width, c.activation, gated=True, bias=c.mlp_bias)
+            return Block(norm, attention, mlp)
+
+        self.embedding = nnx.data(
+            None if c.tied else Table(dtype, vocab=c.vocab_size, embed=c.width)
+        )
+        self.blocks = nnx.List(block() for _ in range(c.layers))
+        self.final_norm = norm()
+        self.head = Linear(dtype, vocab=c.vocab_size, embed=c.width)
+
+    def _views(self, placement: Placement) -> list[View]:
+        c = self.config
+        frequencies = rope_frequencies(c.head_size, c.rope_theta, c.rope_scaling)
+        full = View(placement.mask, rotation=rope_rotation(placement.positions, frequencies))
+        if c.window is None:
+            return [full] * c.layers
+        # The cache keeps every key, so a rejected draft cannot push a needed one out.
+        windowed = full.replace(mask=placement.mask & (placement.ahead > -c.window))
+        chosen = range(c.layers) if c.windowed_layers is None else c.windowed_layers
+        return [windowed if layer in chosen else full for layer in range(c.layers)]

@@ -1,0 +1,105 @@
+"""T5 1.0 (ReLU, tied and scaled head) and v1.1 or Flan (gated GELU, a head of its own)."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from specjax.core.records import Prefill, Tokens
+from specjax.models.attention import Attention, View
+from specjax.models.cache import Placement, Source
+from specjax.models.layers import MLP, Linear, Norm, Table
+from specjax.models.positions import relative_buckets
+from specjax.models.transformer import Block, Transformer
+
+
+@dataclasses.dataclass(frozen=True)
+class T5Config:
+    """The defaults are v1.1's."""
+
+    vocab_size: int
+    width: int
+    mlp_width: int
+    layers: int
+    encoder_layers: int
+    heads: int
+    head_size: int = 64
+    # Relative positions set no limit. This one bounds the encoder's memory, which grows as T².
+    context_length: int = 4096
+    tied: bool = False
+    scale_output: bool = False
+    gated: bool = True
+    activation: str = "gelu_tanh"
+    norm_epsilon: float = 1e-6
+    buckets: int = 32
+    max_distance: int = 128
+    start_token: int = 0
+
+    def build(self, dtype: DTypeLike) -> "T5":
+        return T5(self, dtype)
+
+
+class T5(Transformer):
+    config: T5Config
+
+    def __init__(self, config: T5Config, dtype: DTypeLike) -> None:
+        c = self.config = config
+        norm = functools.partial(Norm, c.width, c.norm_epsilon)
+        attention = functools.partial(
+            Attention, dtype, c.width, c.heads, c.heads, c.head_size, scaled=False
+        )
+        mlp = functools.partial(MLP, dtype, c.width, c.mlp_width, c.activation, c.gated)
+
+        self.embedding = nnx.data(
+            None if c.tied else Table(dtype, vocab=c.vocab_size, embed=c.width)
+        )
+        self.encoder_bias = Table(jnp.float32, bucket=c.buckets, heads=c.heads)
+        self.encoder = nnx.List(Block(norm, attention(), mlp()) for _ in range(c.encoder_layers))
+        self.encoder_norm = norm()
+        self.decoder_bias = Table(jnp.float32, bucket=c.buckets, heads=c.heads)
+        self.blocks = nnx.List(
+            Block(norm, attention(), mlp(), attention()) for _ in range(c.layers)
+        )
+        self.final_norm = norm()
+        self.head = Linear(dtype, vocab=c.vocab_size, embed=c.width)
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return True
+
+    def encode(self, source: Tokens) -> jax.Array:
+        """[B, S, width], zero at padding."""
+        batch, width = source.ids.shape
+        positions = jnp.arange(width)[None]
+        ahead = positions[:, None, :] - positions[:, :, None]
+        mask = source.mask[:, :, None] & source.mask[:, None, :]
+        view = View(mask, self._bias(self.encoder_bias, ahead, bidirectional=True))
+        x = self._embed(source, positions)
+        scratch = self.encoder[0].attention.empty_cache(batch, width)
+        for block in self.encoder:
+            x, scratch = block(x, view, scratch, jnp.zeros(batch, jnp.int32))
+        return self.encoder_norm(x)
+
+    def prefill(self, prompt: Tokens, room: int, hidden_layers: tuple[int, ...] = ()) -> Prefill:
+        batch = len(prompt.ids)
+        encoded = self.encode(prompt)
+        layers = tuple(block.cross.remember_all(encoded) for block in self.blocks if block.cross)
+        cache = self._empty_cache(batch, 1 + room, Source(layers, prompt.mask))
+        start = jnp.full((batch, 1), self.config.start_token, jnp.int32)
+        hidden = tuple(jnp.zeros((batch, 1, self.config.width)) for _ in hidden_layers)
+        return Prefill(cache, Tokens(start, jnp.ones(batch, jnp.int32)), hidden)
+
+    def _views(self, placement: Placement) -> list[View]:
+        bias = self._bias(self.decoder_bias, placement.ahead, bidirectional=False)
+        return [View(placement.mask, bias)] * self.config.layers
+
+    def _bias(self, table: Table, ahead: jax.Array, bidirectional: bool) -> jax.Array:
+        c = self.config
+        buckets = relative_buckets(ahead, c.buckets, c.max_distance, bidirectional)
+        return table.rows(buckets).transpose(0, 3, 1, 2)
+
+    def _head_input(self, x: jax.Array) -> jax.Array:
+        return self.final_norm(x) * (self.config.width**-0.5 if self.config.scale_output else 1)

@@ -1,0 +1,73 @@
+"""Turns the rows of a user's file into requests."""
+
+import contextlib
+import dataclasses
+import difflib
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from specjax.engine import Request, Settings
+from specjax.engine.request import is_whole
+from specjax.errors import InputError
+from specjax.tasks.records import Record, read_records
+
+logger = logging.getLogger(__name__)
+
+PROMPT_FIELDS = ("prompt", "source", "prompt_tokens", "messages")
+_SETTINGS = [field.name for field in dataclasses.fields(Settings) if field.name != "chat"]
+
+
+def read_requests(path: str | Path, settings: Settings) -> list[Request]:
+    """A row's own settings replace those given. Without a seed, row i has `settings.seed + i`."""
+    records = read_records(path, PROMPT_FIELDS)
+    for name in sorted({name for record in records for name in record.fields} - set(_SETTINGS)):
+        meant = (
+            ["max_new_tokens"]
+            if name == "max_tokens"
+            else difflib.get_close_matches(name, _SETTINGS, 1, 0.85)
+        )
+        if meant:
+            logger.warning("%s: the field %r is ignored; did you mean %r?", path, name, meant[0])
+    return [to_request(record, index, settings) for index, record in enumerate(records)]
+
+
+def to_request(record: Record, index: int, settings: Settings) -> Request:
+    try:
+        fields = {
+            name: value if record.typed else _parse_cell(name, value)
+            for name, value in record.fields.items()
+            if value is not None
+        }
+        given = [name for name in PROMPT_FIELDS if name in fields]
+        if "prompt" in given and "source" in given:
+            given.remove("source")  # Beside a prompt, it usually names where the row came from.
+        if len(given) != 1:
+            has = ", ".join(given or fields) or "nothing"
+            raise InputError(f"a row needs exactly one of {', '.join(PROMPT_FIELDS)}; it has {has}")
+        prompt, row_id = fields[given[0]], fields.get("id", index)
+        if isinstance(prompt, str) != (is_text := given[0] in ("prompt", "source")):
+            raise InputError(f"{given[0]} must be {'text' if is_text else 'a list'}")
+        if not (isinstance(row_id, str) or is_whole(row_id)):
+            raise InputError(f"id must be text or a whole number, not {row_id!r}")
+        own = {name: fields[name] for name in _SETTINGS if name in fields}
+        return Request(prompt, settings.replace(**{"seed": settings.seed + index, **own}), row_id)
+    except InputError as error:
+        raise InputError(f"{record.place}: {error}") from error
+
+
+def _parse_cell(name: str, cell: str) -> Any:
+    """A table's cell as the type that its column calls for; unchanged if it is not of that type."""
+    with contextlib.suppress(ValueError):
+        if name in ("prompt_tokens", "messages", "end_tokens"):
+            return json.loads(cell)
+        if name == "stop":
+            return json.loads(cell) if cell.startswith('["') else cell
+        if name in _SETTINGS:
+            if re.fullmatch(r"\s*[+-]?\d+(\.0{0,2})?\s*", cell):
+                return int(cell.partition(".")[0])
+            if name not in ("seed", "top_k", "max_new_tokens"):  # There, 1,000 is not 1.0.
+                return float(cell.replace(",", "."))
+    return cell
