@@ -6,13 +6,13 @@ import zlib
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from specjax.errors import InputError
 from specjax.kernels import build
 from specjax.kernels.matmul import pack
-from specjax.models.layers import Linear
 
 logger = logging.getLogger(__name__)
 
@@ -52,13 +52,12 @@ def panel_width(kernel: str, dtype: str) -> int | None:
 
 
 def fill(model: nnx.Module, read: ReadWeight, width: int | None) -> None:
-    """Reads every weight into `model`, packing those of linear layers if `width` is given."""
-    linear = {id(node.weight) for _, node in nnx.iter_graph(model) if isinstance(node, Linear)}
+    """Reads every weight into `model`, packing the bfloat16 matrices if `width` is given."""
     # Largest first: its temporary copies then come while memory is still empty.
     weights = sorted(declared_weights(model).items(), key=lambda item: -weight_bytes(item[1]))
     for path, weight in weights:
         array = np.ascontiguousarray(read(path, weight), weight.get_value().dtype)
-        if width is not None and id(weight) in linear:
+        if width is not None and array.dtype == jnp.bfloat16:
             array = pack(array, width)
             weight.set_metadata(logical_axes=(*weight.logical_axes, None, None))
         weight.set_value(jax.device_put(array).block_until_ready())

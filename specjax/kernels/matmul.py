@@ -36,24 +36,36 @@ def unpack(packed: jax.Array, outputs: int, inputs: int) -> jax.Array:
 
 
 def take_rows(weight: jax.Array, rows: jax.Array, inputs: int) -> jax.Array:
-    """`weight[rows]` in either layout, so that a tied embedding is stored once."""
-    if not is_packed(weight):
-        return weight[rows]
-    panel, column = jnp.divmod(rows, weight.shape[2])
-    return weight[panel, :, column].reshape(*rows.shape, -1)[..., :inputs]
+    """`weight[rows]` in float32, from either layout, so that a tied embedding is stored once."""
+    if is_packed(weight):
+        return _native_rows(weight, rows.astype(jnp.int32), inputs)
+    return weight.at[rows].get(mode="clip").astype(jnp.float32)
 
 
 def matmul(x: jax.Array, weight: jax.Array, outputs: int) -> jax.Array:
     """[..., in] -> [..., outputs] float32. The weight's layout chooses the kernel."""
     if is_packed(weight):
         return _native_matmul(x.astype(jnp.float32), weight, outputs)
+    flat = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
+    if len(flat) == 1:
+        result = jax.lax.platform_dependent(flat, weight, cpu=_one_row_on_cpu, default=_dot)
+    else:
+        result = _dot(flat, weight)
+    return result.reshape(*x.shape[:-1], outputs)
+
+
+def _dot(x: jax.Array, weight: jax.Array) -> jax.Array:
+    precision = precision_for(weight.dtype)
     return jnp.einsum(
-        "...i,oi->...o",
-        x.astype(weight.dtype),
-        weight,
-        precision=precision_for(weight.dtype),
-        preferred_element_type=jnp.float32,
+        "ni,oi->no", x, weight, precision=precision, preferred_element_type=jnp.float32
     )
+
+
+def _one_row_on_cpu(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """Left to itself, XLA would transpose the weight or copy it to float32, on every call."""
+    if weight.dtype == jnp.float32:
+        return (weight @ x[0])[None]
+    return _dot(jax.lax.optimization_barrier(jnp.concatenate([x, x])), weight)[:1]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -70,3 +82,17 @@ def _differentiate_in_xla(
         return matmul(x, unpack(packed, outputs, x.shape[-1]), outputs)
 
     return _native_matmul(*primals, outputs), jax.jvp(in_xla, primals, tangents)[1]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _native_rows(packed: jax.Array, rows: jax.Array, inputs: int) -> jax.Array:
+    """Native because JAX 0.10 converts a whole bfloat16 table before it gathers from it."""
+    result = jax.ShapeDtypeStruct((*rows.shape, inputs), jnp.float32)
+    return jax.ffi.ffi_call("SpecjaxRows", result, vmap_method="sequential")(packed, rows)
+
+
+@_native_rows.defjvp
+def _take_tangent_rows(inputs: int, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    packed, rows = primals
+    table = unpack(tangents[0], packed.shape[0] * packed.shape[2], inputs)
+    return _native_rows(packed, rows, inputs), take_rows(table, rows, inputs)

@@ -45,17 +45,18 @@ class Linear(nnx.Module):
 
     def rows(self, ids: jax.Array) -> jax.Array:
         """Rows of the weight: the embeddings, when this is a tied head."""
-        return take_rows(self.weight.get_value(), ids, self.inputs).astype(jnp.float32)
+        return take_rows(self.weight.get_value(), ids, self.inputs)
 
 
 class Table(nnx.Module):
     """A table of vectors. Indices past its end read the last one."""
 
     def __init__(self, dtype: DTypeLike, std: float = 1.0, **axes: int) -> None:
+        self.size, self.width = axes.values()
         self.weight = declare(dtype, 0.0, std, **axes)
 
     def rows(self, ids: jax.Array) -> jax.Array:
-        return jnp.take(self.weight.get_value(), ids, axis=0, mode="clip").astype(jnp.float32)
+        return take_rows(self.weight.get_value(), jnp.clip(ids, 0, self.size - 1), self.width)
 
 
 class Norm(nnx.Module):

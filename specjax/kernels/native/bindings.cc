@@ -13,16 +13,33 @@ using BF16 = ffi::Buffer<ffi::BF16>;
 
 ThreadPool* pool = nullptr;
 
+ffi::Error NotPacked() {
+  return ffi::Error::InvalidArgument("the weights were not packed for this input and kernel");
+}
+
 ffi::Error MatmulImpl(F32 x, BF16 packed, ffi::Result<F32> out) {
   const auto shape = packed.dimensions();
   const int64_t inputs = x.dimensions().back(), columns = out->dimensions().back();
   const PackedWeights expected{nullptr, (inputs + 1) / 2, columns};
   if (shape.size() != 4 || shape[0] != expected.panels() || shape[1] != expected.pairs ||
       shape[2] != kPanelWidth) {
-    return ffi::Error::InvalidArgument("the weights were not packed for this input and kernel");
+    return NotPacked();
   }
   Matmul(*pool, x.typed_data(), packed.typed_data(), out->typed_data(), x.element_count() / inputs,
          inputs, columns);
+  return ffi::Error::Success();
+}
+
+ffi::Error RowsImpl(BF16 packed, ffi::Buffer<ffi::S32> rows, ffi::Result<F32> out) {
+  const auto shape = packed.dimensions();
+  const int64_t inputs = out->dimensions().back();
+  if (shape.size() != 4 || shape[1] != (inputs + 1) / 2 || shape[2] != kPanelWidth) {
+    return NotPacked();
+  }
+  const PackedWeights weights{packed.typed_data(), shape[1], shape[0] * kPanelWidth};
+  for (size_t i = 0; i < rows.element_count(); ++i) {
+    weights.CopyColumn(rows.typed_data()[i], inputs, out->typed_data() + i * inputs);
+  }
   return ffi::Error::Success();
 }
 
@@ -55,6 +72,8 @@ ffi::Error StoreImpl(BF16, BF16, F32 new_keys, F32 new_values, ffi::Buffer<ffi::
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(SpecjaxMatmul, MatmulImpl,
                               ffi::Ffi::Bind().Arg<F32>().Arg<BF16>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SpecjaxRows, RowsImpl,
+                              ffi::Ffi::Bind().Arg<BF16>().Arg<ffi::Buffer<ffi::S32>>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SpecjaxAttend, AttendImpl,
     ffi::Ffi::Bind().Arg<F32>().Arg<BF16>().Arg<BF16>().Arg<ffi::Buffer<ffi::PRED>>().Arg<F32>()

@@ -85,6 +85,13 @@ struct PackedWeights {
 
   int64_t panels() const { return (columns + kPanelWidth - 1) / kPanelWidth; }
   int64_t panel_size() const { return pairs * kPanelWidth * 2; }
+
+  // The weights of one output, clamped to those that exist: an embedding.
+  void CopyColumn(int64_t column, int64_t inputs, float* out) const {
+    column = std::clamp<int64_t>(column, 0, columns - 1);
+    const Bf16* from = data + column / kPanelWidth * panel_size() + column % kPanelWidth * 2;
+    for (int64_t i = 0; i < inputs; ++i) out[i] = Widen(from[i / 2 * kPanelWidth * 2 + i % 2]);
+  }
 };
 
 // Out of line, or the compiler keeps the sums in memory for the whole loop.
