@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+# Before JAX is imported.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("SPECJAX_CACHE_DIR", str(Path(__file__).parents[1] / ".cache"))
+
+import pytest
+from hypothesis import settings
+
+from specjax.engine.programs import enable_compile_cache
+from specjax.kernels import build
+
+enable_compile_cache()
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _quick_tests_are_offline(request, monkeypatch):
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+@pytest.fixture(scope="session")
+def library():
+    """The native library. Only a missing compiler skips: a failed build is a failure."""
+    try:
+        build.find_compiler()
+    except build.KernelUnavailableError as error:
+        pytest.skip(str(error))
+    return build.load_library()

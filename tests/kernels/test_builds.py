@@ -1,0 +1,86 @@
+import logging
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from specjax import InputError, load_model
+from specjax.kernels import build, describe_kernel
+
+HERE = Path(__file__).parent
+x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 flags")
+
+
+@pytest.fixture
+def _nothing_built(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPECJAX_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(build, "load_library", build.load_library.__wrapped__)
+
+
+@pytest.mark.usefixtures("_nothing_built")
+@pytest.mark.parametrize(
+    ("compiler", "reason"), [("no-such-c++", "was not found"), ("false", "false failed")]
+)
+def test_without_a_working_compiler_xla_runs_and_says_so(monkeypatch, caplog, compiler, reason):
+    monkeypatch.setenv("CXX", compiler)
+    with caplog.at_level(logging.WARNING):
+        assert describe_kernel(load_model("random:gpt2-tiny")) == "xla"
+    assert reason in caplog.text
+    with pytest.raises(InputError, match=reason):
+        load_model("random:gpt2-tiny", kernel="native")
+
+
+@pytest.mark.usefixtures("_nothing_built")
+def test_a_build_is_reused_until_it_is_damaged_or_the_flags_change(tmp_path, monkeypatch):
+    compiler, calls = tmp_path / "compiler", tmp_path / "calls"
+    compiler.write_text(f'#!/bin/sh\nfor last; do :; done\necho built > "$last"\necho >> {calls}\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    built = build.build()
+    assert (build.build(), len(calls.read_text())) == (built, 1)
+    built.write_text("bu")
+    assert (build.build().read_text(), len(calls.read_text())) == ("built\n", 2)
+    monkeypatch.setenv("SPECJAX_CXXFLAGS", "-g")
+    assert build.build() != built
+
+
+@pytest.mark.usefixtures("library")
+def test_bfloat16_on_a_cpu_takes_the_native_path_by_default():
+    assert describe_kernel(load_model("random:t5-tiny")).startswith("native")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("library")
+@x86_only
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("-march=x86-64", "portable 8"),
+        ("-march=x86-64 -D__AVX512F__", "portable 32"),
+        (f"-march=x86-64 -D__AVX512F__ -D__AVX512BF16__ -I{HERE / 'emulated'}", "avx512-bf16 32"),
+    ],
+    ids=["sse2", "portable-512-bit", "avx512-bf16-emulated"],
+)
+def test_the_builds_of_other_processors(flags, expected):
+    def python(*args):
+        environment = {**os.environ, "SPECJAX_CXXFLAGS": flags, "SPECJAX_THREADS": "3"}
+        result = subprocess.run(
+            [sys.executable, *args], env=environment, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    describe = "from specjax.kernels import build as b; l = b.load_library(); print(l.instruction_set, l.panel_width)"
+    assert python("-c", describe).strip() == expected
+    python("-m", "pytest", "-q", str(HERE / "test_native.py"))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("library")
+@x86_only
+def test_the_avx512_bf16_kernel_compiles_to_its_instruction(monkeypatch):
+    monkeypatch.setenv("SPECJAX_CXXFLAGS", "-march=cooperlake -S")
+    assert "vdpbf16ps" in build.build().read_text()

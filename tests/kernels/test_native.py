@@ -1,0 +1,115 @@
+"""The native kernels against XLA and NumPy. test_builds.py runs these on other builds too."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from specjax.core import Tokens
+from specjax.kernels.attention import native_attention, xla_attention
+from specjax.kernels.matmul import matmul, pack, take_rows, unpack
+from specjax.kernels.store import native_store, xla_store
+from tests.toys import tiny
+
+pytestmark = pytest.mark.usefixtures("library")
+jit_matmul = jax.jit(matmul, static_argnums=2)
+
+
+def normal(*shape, dtype=np.float32):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"),
+    [
+        (1, 1, 1),
+        (2, 7, 33),
+        (1, 576, 1000),
+        (5, 64, 31),
+        (13, 129, 700),
+        (15, 30, 64),
+        (200, 65, 97),
+    ],
+)
+def test_matmul_on_odd_shapes(library, rows, inputs, outputs):
+    x, weight = normal(rows, inputs), normal(outputs, inputs, dtype=jnp.bfloat16)
+    expected = x.astype(jnp.bfloat16).astype(np.float64) @ weight.astype(np.float64).T
+    packed = pack(weight, library.panel_width)
+    np.testing.assert_allclose(jit_matmul(x, packed, outputs), expected, atol=1e-3)
+    np.testing.assert_allclose(jit_matmul(x, weight, outputs), expected, atol=1e-3)
+    np.testing.assert_array_equal(unpack(packed, outputs, inputs), weight)
+    ids = np.array([[0, outputs - 1, outputs // 2]])
+    np.testing.assert_array_equal(take_rows(packed, ids, inputs), weight[ids].astype(np.float32))
+
+
+def test_a_rows_result_does_not_depend_on_its_neighbours(library):
+    x, packed = normal(30, 300), pack(normal(500, 300, dtype=jnp.bfloat16), library.panel_width)
+    x[3, 5] = np.nan
+    whole = np.asarray(jit_matmul(x, packed, 500))
+    assert np.isnan(whole).all(-1).tolist() == [row == 3 for row in range(30)]
+    for count in range(30):  # Rows of zeros are skipped, so every size of tile gets its turn.
+        kept = (np.arange(30) < count)[:, None]
+        np.testing.assert_array_equal(
+            jit_matmul(np.where(kept, x, 0), packed, 500), np.where(kept, whole, 0)
+        )
+
+
+def test_logits_keep_differences_that_bfloat16_would_lose(library):
+    weight = np.array([[20, 0.03], [20, 0.05]], jnp.bfloat16)
+    for layout in (weight, pack(weight, library.panel_width)):
+        np.testing.assert_allclose(matmul(jnp.ones((1, 2)), layout, 2), [[20.03, 20.05]], atol=1e-3)
+
+
+def test_weights_packed_for_another_shape_are_refused(library):
+    packed = pack(normal(64, 8, dtype=jnp.bfloat16), library.panel_width)
+    with pytest.raises(Exception, match="not packed for this input"):
+        matmul(jnp.ones((1, 16)), packed, 64).block_until_ready()
+
+
+@pytest.mark.parametrize(
+    ("heads", "groups", "slots", "size", "bias_rows"),
+    [(4, 2, 37, 64, 0), (3, 3, 9, 5, 1), (2, 1, 70, 40, 2)],
+)
+def test_attention(heads, groups, slots, size, bias_rows):
+    queries = normal(2, 3, heads, size, dtype=jnp.bfloat16).astype(np.float32) / 8
+    keys, values = normal(2, 2, groups, slots, size, dtype=jnp.bfloat16)
+    mask = normal(2, 3, slots) > 0
+    mask[0, 1], mask[1, :, 8:24] = False, False
+    bias = normal(bias_rows, heads, 3, slots) if bias_rows else None
+    result = jax.jit(native_attention)(queries, keys, values, mask, bias)
+    exact = jax.jit(xla_attention)(
+        queries, keys.astype(np.float32), values.astype(np.float32), mask, bias
+    )
+    np.testing.assert_allclose(result, exact, atol=1e-5)
+    assert not result[0, 1].any()
+    with pytest.raises(ValueError, match="do not fit together"):
+        native_attention(queries, keys, values, mask[:, :, 1:], bias)
+
+
+def test_store_drops_what_does_not_fit_and_quarantines_nan():
+    cached, new = tuple(normal(2, 2, 3, 8, 5, dtype=jnp.bfloat16)), normal(2, 2, 4, 3, 5)
+    new[1, 0, 1, 0, 0] = np.inf
+    arguments = (cached, tuple(new), np.array([1, 6], np.int32))
+    ours, theirs = (
+        np.array(jax.jit(store)(*arguments), np.float32) for store in (native_store, xla_store)
+    )
+    np.testing.assert_array_equal(ours, theirs)
+    np.testing.assert_array_equal(ours[0, 1, :, :6], cached[0][1, :, :6].astype(np.float32))
+    assert np.isnan(ours[0, 0, 0, 2, 0])
+    assert np.isfinite(ours[1]).all()
+
+
+def test_gradients_flow_through_a_whole_model_as_they_do_in_xla():
+    def loss(model):
+        cache = model.prefill(Tokens.of([[4, 5, 6]]), 3).cache
+        logits = model.extend(cache, Tokens.of([[6, 7, 8]]))[0].logits
+        return -jax.nn.log_softmax(logits)[..., 9].sum()
+
+    native, plain = (
+        jax.jit(jax.grad(loss))(tiny("llama", "bfloat16", kernel)) for kernel in ("native", "xla")
+    )
+    for ours, theirs in zip(jax.tree.leaves(native), jax.tree.leaves(plain), strict=True):
+        ours, theirs = np.asarray(ours, np.float32), np.asarray(theirs, np.float32)
+        ours = unpack(ours, *theirs.shape) if ours.ndim == 4 else ours
+        assert np.linalg.norm(theirs) > 0
+        assert np.linalg.norm(ours - theirs) < 0.05 * np.linalg.norm(theirs)
