@@ -16,6 +16,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    if config.option.markexpr == "not slow":
+        # Tiny models spend their time compiling. The slow tests run optimised code.
+        os.environ.setdefault(
+            "XLA_FLAGS",
+            "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+            "--xla_cpu_parallel_codegen_split_count=1",
+        )
+
+
 @pytest.fixture(autouse=True)
 def _quick_tests_are_offline(request, monkeypatch):
     if not request.node.get_closest_marker("slow"):

@@ -8,7 +8,8 @@ import numpy as np
 from flax import struct
 from scipy import stats
 
-from specjax import ModelDrafter, core, load_model
+from specjax import Engine, ModelDrafter, core, load_model
+from specjax.checkpoints import ByteTokenizer
 from specjax.core import Draft, Output, Prefill, Sampling, Stopping, Tokens, Verdict, rows
 from specjax.engine.completion import split_into_rounds
 
@@ -187,3 +188,22 @@ def reference_probs(
         p = np.array([x if p[p > x].sum() < top_p else 0 for x in p])
     p[p < min_p * p.max()] = 0
     return p / p.sum()
+
+
+def reciting(text, draft=None, **changes):
+    """An engine that answers any one-character prompt with `text`, then the end token."""
+
+    def model(text):
+        data = text.encode() if isinstance(text, str) else text
+        return scripted([*(byte + 3 for byte in data), ByteTokenizer.end_token], 259)
+
+    drafter = drafting(model(text if draft is None else draft), 3)
+    return Engine(model(text), drafter, ByteTokenizer(), (ByteTokenizer.end_token,), **changes)
+
+
+@jax.jit
+def teacher_forced(model, prompt, output):
+    """The logits before each output token, from one pass with nothing to roll back."""
+    prefill = model.prefill(prompt, output.ids.shape[1] + 1)
+    ids = jnp.concatenate([prefill.context.last[:, None], output.ids[:, :-1]], axis=1)
+    return model.extend(prefill.cache, Tokens(ids, output.length))[0].logits

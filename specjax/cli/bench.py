@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
-
 from specjax.cli import options, terminal
 
 if TYPE_CHECKING:
@@ -26,7 +24,7 @@ def bench(
     decoding: options.DecodingOptions,
     max_new_tokens: options.MaxNewTokens = 64,
     batch_size: options.BatchSize = 1,
-    repeats: Annotated[int, Option(help="Times to go through the prompts.")] = 1,
+    repeats: Annotated[int, options.whole(help="Times to go through the prompts.")] = 1,
     json: options.Json = False,
     profile: options.Profile = None,
 ) -> None:

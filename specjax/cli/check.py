@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer import Option
 
 from specjax import defaults
 from specjax.cli import options, terminal
@@ -19,7 +18,7 @@ def check(
     max_new_tokens: options.MaxNewTokens = 32,
     batch_size: options.BatchSize = defaults.BATCH_SIZE,
     sampled_tokens: Annotated[
-        int, Option(help="Tokens to sample; more find smaller biases.")
+        int, options.whole(help="Tokens to sample; more find smaller biases.")
     ] = defaults.CHECK_SAMPLED_TOKENS,
     json: options.Json = False,
 ) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from specjax import defaults
 from specjax.errors import InputError
@@ -19,9 +19,25 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+
+def _number(kind: type, metavar: str, noun: str, *names: str, help: str) -> Any:
+    """An option whose error names the value, which Typer's own does not."""
+
+    def parse(text: str) -> Any:
+        try:
+            return kind(text)
+        except ValueError:
+            raise BadParameter(f"{text!r} is not {noun}") from None
+
+    return Option(*names, parser=parse, metavar=metavar, help=help)
+
+
+whole = functools.partial(_number, int, "N", "a whole number")
+real = functools.partial(_number, float, "X", "a number")
+
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-BatchSize = Annotated[int, Option(help="Prompts decoded together.")]
-MaxNewTokens = Annotated[int, Option(help="The most tokens to add to a prompt.")]
+BatchSize = Annotated[int, whole(help="Prompts decoded together.")]
+MaxNewTokens = Annotated[int, whole(help="The most tokens to add to a prompt.")]
 Profile = Annotated[Path | None, Option(metavar="DIR", help="Write a JAX trace there.")]
 
 
@@ -31,7 +47,7 @@ class ModelOptions:
         str, Option(metavar="NAME", help="A hub name, a folder or random:SHAPE[:SEED].")
     ]
     draft: Annotated[str, Option(metavar="NAME", help="A smaller model, or none.")] = "none"
-    k: Annotated[int, Option("--k", help="Tokens drafted in a round.")] = defaults.K
+    k: Annotated[int, whole("--k", help="Tokens drafted in a round.")] = defaults.K
     verifier: Annotated[str, Option(metavar="NAME", help="The acceptance rule.")] = "token"
     dtype: Annotated[str, Option(metavar="NAME", help="bfloat16 or float32.")] = "bfloat16"
     kernel: Annotated[str, Option(metavar="NAME", help="auto, native or xla.")] = "auto"
@@ -66,17 +82,17 @@ class PromptOptions:
 
 @dataclasses.dataclass
 class DecodingOptions:
-    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0
-    top_k: Annotated[int, Option(help="Keep the k likeliest tokens; 0 is off.")] = 0
-    top_p: Annotated[float, Option(help="Keep the likeliest tokens up to this mass.")] = 1.0
-    min_p: Annotated[float, Option(help="Drop tokens below this share of the likeliest.")] = 0.0
-    repetition_penalty: Annotated[float, Option(help="Shrinks the logits of tokens seen.")] = 1.0
-    presence_penalty: Annotated[float, Option(help="Subtracted for a token in the output.")] = 0.0
-    frequency_penalty: Annotated[float, Option(help="Subtracted for each time it is there.")] = 0.0
-    seed: Annotated[int, Option(help="Prompt i uses this plus i.")] = 0
+    temperature: Annotated[float, real(help="0 is greedy.")] = 0.0
+    top_k: Annotated[int, whole(help="Keep the k likeliest tokens; 0 is off.")] = 0
+    top_p: Annotated[float, real(help="Keep the likeliest tokens up to this mass.")] = 1.0
+    min_p: Annotated[float, real(help="Drop tokens below this share of the likeliest.")] = 0.0
+    repetition_penalty: Annotated[float, real(help="Shrinks the logits of tokens seen.")] = 1.0
+    presence_penalty: Annotated[float, real(help="Subtracted for a token in the output.")] = 0.0
+    frequency_penalty: Annotated[float, real(help="Subtracted for each time it is there.")] = 0.0
+    seed: Annotated[int, whole(help="Prompt i uses this plus i.")] = 0
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End there. Repeatable.")] = None
     end_token: Annotated[
-        list[int] | None, Option(metavar="ID", help="In place of the model's own. Repeatable.")
+        list[int] | None, whole(help="In place of the model's own. Repeatable.")
     ] = None
     chat: Annotated[bool, Option("--chat", help="Use the model's chat template.")] = False
 

@@ -73,7 +73,10 @@ def test_the_builds_of_other_processors(flags, expected):
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
-    describe = "from specjax.kernels import build as b; l = b.load_library(); print(l.instruction_set, l.panel_width)"
+    describe = (
+        "from specjax.kernels.build import load_library as load;"
+        "print(load().instruction_set, load().panel_width)"
+    )
     assert python("-c", describe).strip() == expected
     python("-m", "pytest", "-q", str(HERE / "test_native.py"))
 

@@ -12,7 +12,7 @@ from specjax.checkpoints.fill import fill, random_weights
 from specjax.core import Tokens
 from specjax.models import SHAPES
 from tests import toys
-from tests.toys import drafting, outputs, perturbed, tiny
+from tests.toys import drafting, outputs, perturbed, teacher_forced, tiny
 
 K, LIMIT = 3, 40
 PROMPTS = [[5], [9, 8, 7, 6, 5], [3, 1, 4, 1, 5, 9, 2, 6, 5], [200, 0, 17]]
@@ -31,14 +31,6 @@ def model_of(name):
 
 def decode(target, drafter, prompts=PROMPTS, limit=LIMIT, **settings):
     return toys.decode(target, drafter, prompts, limit, buffer=LIMIT, width=12, **settings)
-
-
-@jax.jit
-def teacher_forced(model, prompt, output):
-    """The logits before each output token, from one pass with nothing to roll back."""
-    prefill = model.prefill(prompt, output.ids.shape[1] + 1)
-    ids = jnp.concatenate([prefill.context.last[:, None], output.ids[:, :-1]], axis=1)
-    return model.extend(prefill.cache, Tokens(ids, output.length))[0].logits
 
 
 @pytest.mark.parametrize("name", ["t5", "llama", "gpt2", "windowed"])

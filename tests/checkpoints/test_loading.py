@@ -1,0 +1,208 @@
+"""Faults and layouts of folders. tests/reference checks the values against transformers."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import specjax
+from specjax import InputError, load_model
+from specjax.checkpoints import checkpoint, open_checkpoint
+from specjax.checkpoints.hf_config import parse_config
+from specjax.models import RopeScaling
+
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 12,
+    "hidden_size": 8,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "tie_word_embeddings": True,
+    "eos_token_id": 2,
+}
+T5 = {
+    "model_type": "t5",
+    "vocab_size": 12,
+    "d_model": 512,
+    "d_ff": 8,
+    "d_kv": 4,
+    "num_layers": 1,
+    "num_heads": 2,
+}
+SHAPES = {
+    "model.embed_tokens.weight": (12, 8),
+    "model.norm.weight": (8,),
+    "model.layers.0.input_layernorm.weight": (8,),
+    "model.layers.0.post_attention_layernorm.weight": (8,),
+    **{f"model.layers.0.self_attn.{name}_proj.weight": (8, 8) for name in "qkvo"},
+    "model.layers.0.mlp.gate_proj.weight": (16, 8),
+    "model.layers.0.mlp.up_proj.weight": (16, 8),
+    "model.layers.0.mlp.down_proj.weight": (8, 16),
+}
+TENSORS = {
+    name: np.random.default_rng(index).integers(-9, 9, shape).astype(np.float32)
+    for index, (name, shape) in enumerate(SHAPES.items())
+}
+EMBEDDING = TENSORS["model.embed_tokens.weight"]
+
+
+def save(folder, tensors=TENSORS, words=None, **config):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps({**LLAMA, **config}))
+    save_file(tensors, folder / "model.safetensors")
+    if words:
+        model = {
+            "type": "WordLevel",
+            "vocab": {w: i for i, w in enumerate(words)},
+            "unk_token": "a",
+        }
+        (folder / "tokenizer.json").write_text(
+            json.dumps({"version": "1.0", "added_tokens": [], "model": model})
+        )
+        (folder / "tokenizer_config.json").write_text(
+            '{"tokenizer_class": "PreTrainedTokenizerFast"}'
+        )
+    return folder
+
+
+def same_weights(first, second):
+    return jax.tree.all(jax.tree.map(np.array_equal, first, second))
+
+
+@pytest.mark.parametrize("stored_dtype", [np.float16, jnp.bfloat16])
+def test_split_files_of_any_float_type(tmp_path, stored_dtype):
+    whole = load_model(save(tmp_path), "float32")
+    (tmp_path / "model.safetensors").unlink()
+    files = {name: f"model-0000{index % 2}.safetensors" for index, name in enumerate(TENSORS)}
+    for file in set(files.values()):
+        save_file(
+            {n: t.astype(stored_dtype) for n, t in TENSORS.items() if files[n] == file},
+            tmp_path / file,
+        )
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert same_weights(load_model(tmp_path, "float32"), whole)
+    (tmp_path / "model-00001.safetensors").unlink()
+    with pytest.raises(InputError, match=r"model-00001\.safetensors is missing"):
+        load_model(tmp_path, "float32")
+
+
+def test_a_stored_head_is_loaded_unless_it_is_a_copy(tmp_path):
+    assert (
+        load_model(save(tmp_path, {**TENSORS, "lm_head.weight": EMBEDDING}), "float32").embedding
+        is None
+    )
+    model = load_model(save(tmp_path, {**TENSORS, "lm_head.weight": -EMBEDDING}), "float32")
+    np.testing.assert_array_equal(model.head.weight.get_value(), -EMBEDDING)
+    np.testing.assert_array_equal(model.embedding.weight.get_value(), EMBEDDING)
+
+
+@pytest.mark.parametrize(
+    ("fields", "scaled"),
+    [
+        ({}, True),
+        ({"tie_word_embeddings": False}, False),
+        ({"tie_word_embeddings": True, "scale_decoder_outputs": False}, False),
+    ],
+)
+def test_only_the_original_t5_scales_its_output(fields, scaled):
+    model = parse_config({**T5, **fields}).build(jnp.float32)
+    model.final_norm.weight.set_value(jnp.ones(512))
+    assert model._head_input(jnp.ones(512))[0] == pytest.approx(0.0442 if scaled else 1, abs=1e-4)
+
+
+def test_rope_in_older_and_newer_spellings():
+    older = parse_config(
+        {**LLAMA, "rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2}}
+    )
+    newer = {"rope_type": "linear", "factor": 2, "rope_theta": 5e5}
+    assert parse_config({**LLAMA, "rope_parameters": newer}) == older
+    assert (older.rope_theta, older.rope_scaling) == (5e5, RopeScaling("linear", 2))
+
+
+def test_end_tokens_come_from_the_generation_config_first(tmp_path):
+    assert open_checkpoint(save(tmp_path, eos_token_id=None)).end_tokens == ()
+    assert open_checkpoint(save(tmp_path)).end_tokens == (2,)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [0, 5]}')
+    assert open_checkpoint(tmp_path).end_tokens == (0, 5)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "architecture 'mamba' is not supported"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "'yarn' is not supported"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"hidden_act": "mish"}, "'mish'"),
+        ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"hidden_size": None}, "hidden_size must be"),
+        ({"intermediate_size": 32}, "calls for floats of shape"),
+        ({"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
+        ({"tensors": {**TENSORS, "model.layers.0.q_norm.weight": EMBEDDING}}, "q_norm"),
+    ],
+)
+def test_what_cannot_be_run_rightly_is_refused_by_name(tmp_path, changes, message):
+    with pytest.raises(InputError, match=message):
+        load_model(save(tmp_path, **changes), "float32")
+
+
+@pytest.mark.parametrize("kept", [0, 20, -1])
+def test_a_cut_off_weights_file(tmp_path, kept):
+    file = save(tmp_path) / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:kept])
+    with pytest.raises(InputError, match="cut off"):
+        load_model(tmp_path, "float32")
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "message"),
+    [
+        ("nobody/no-such-model", "float32", "unknown model 'nobody/no-such-model'"),
+        ("not a name", "float32", "unknown model"),
+        ("./missing", "float32", "does not exist"),
+        ("random:t5-tin", "float32", "Did you mean t5-tiny"),
+        ("random:t5-tiny:x", "float32", "seed"),
+        ("random:t5-tiny", "float16", "overflow in float16"),
+        ("random:gpt2-tiny", "int8", "bfloat16 or float32"),
+    ],
+)
+def test_bad_names_and_types(name, dtype, message):
+    with pytest.raises(InputError, match=message):
+        load_model(name, dtype)
+
+
+def test_a_pair_beyond_memory_is_refused_before_any_weight_is_made(monkeypatch):
+    monkeypatch.setattr("specjax.machine.free_memory", lambda: 24e9)
+    monkeypatch.setattr(checkpoint, "fill", lambda *_: pytest.fail("weights were made"))
+    with pytest.raises(InputError, match=r"28\.0 GB, too much for the 24\.0 GB"):
+        specjax.load("random:t5-xxl", "random:t5-xl")
+
+
+def test_random_weights_follow_their_seed():
+    default, zero, one = (load_model(f"random:gpt2-tiny{s}", "float32") for s in ("", ":0", ":1"))
+    assert same_weights(default, zero)
+    assert not same_weights(zero, one)
+
+
+def test_tokenizers_must_agree_but_vocabularies_may_be_padded(tmp_path):
+    target = save(tmp_path / "target", words="abc")
+    wider = {**TENSORS, "model.embed_tokens.weight": np.tile(EMBEDDING, (2, 1))}
+    engine = specjax.load(
+        target, save(tmp_path / "padded", wider, "abc", vocab_size=24), dtype="float32"
+    )
+    assert engine.drafter.model.vocab_size == 24
+    with pytest.raises(InputError, match="no chat template"):
+        engine.generate("a", chat=True)
+    with pytest.raises(InputError, match=r"tokenizers of .* differ \(id 1 is 'b' in one and 'c'"):
+        specjax.load(target, save(tmp_path / "other", words="acb"), dtype="float32")
+
+
+def test_without_a_tokenizer_only_ids_are_taken(tmp_path):
+    engine = specjax.load(save(tmp_path), dtype="float32")
+    assert engine.encode([specjax.Request([3, 4])])[0].prompt == [3, 4]
+    with pytest.raises(InputError, match="no tokenizer"):
+        engine.generate("text")

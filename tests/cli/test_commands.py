@@ -1,0 +1,109 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from specjax.cli.main import main
+from specjax.core.verifiers import VERIFIERS
+from tests import toys
+
+PAIR = ["--target", "random:llama-tiny", "--draft", "random:llama-tiny:1"]
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*args):
+        with pytest.raises(SystemExit) as stopped:
+            main(list(args))
+        return (stopped.value.code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def recite(run, monkeypatch):
+    def recite(text, draft, *options):
+        monkeypatch.setattr("specjax.engine.load", lambda **_: toys.reciting(text, draft))
+        return run("generate", "--target", "toy", ">", *options)[1]
+
+    return recite
+
+
+def test_generate_prints_a_json_line_for_each_row_in_order(run, tmp_path):
+    rows = [{"id": "first", "prompt": "a", "max_new_tokens": 9}, {"prompt_tokens": [100]}]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = ["--input", str(tmp_path / "in.jsonl"), "--max-new-tokens", "4", "--batch-size", "1"]
+    code, out, _ = run("generate", *PAIR, *options, "--json", "--logprobs")
+    first, second = map(json.loads, out.splitlines())
+    assert code == 0
+    assert " ".join(first) == "id text tokens finish_reason rounds drafted accepted logprobs"
+    assert (first["id"], len(first["tokens"]), second["id"]) == ("first", 9, 1)
+    assert second["tokens"] == first["tokens"][:4]
+
+
+def test_text_is_printed_as_text(recite):
+    assert recite("[red]a\x1b[2J\tb", None) == "[red]a\\x1b[2J\tb\n"
+
+
+def test_a_terminal_gets_the_text_round_by_round(recite, monkeypatch):
+    pieces = []
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    monkeypatch.setattr("specjax.cli.terminal.printable", lambda text: pieces.append(text) or text)
+    assert recite("abcdefghi", None) == "abcdefghi\n"
+    assert pieces == ["abcd", "efgh", "i"]
+
+
+def test_trace_marks_or_colours_each_origin(recite, monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    assert "a[-x-][+b+]\ncde{f}\n<end>" in recite("abcdef", "axcdef", "--trace")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    coloured = recite("abcdef", "axcdef", "--trace")
+    for painted in ("\x1b[32ma", "\x1b[9;31mx", "\x1b[34mb", "\x1b[35mf"):
+        assert painted in coloured
+
+
+def test_bench_on_the_built_in_prompts(run):
+    code, out, _ = run("bench", *PAIR, "--max-new-tokens", "4", "--batch-size", "8", "--json")
+    report = json.loads(out)
+    assert code == 0
+    for side in ("plain", "speculative"):
+        assert {"ms_per_token", "total_ms_per_token", "ttft_ms", "compile_s"} <= report[side].keys()
+    assert {"speedup", "tokens_per_round", "alpha", "c", "predicted_speedup"} <= report.keys()
+    assert (report["identical"], report["prompts"]) == (1, 8)
+    assert "Theorem 3.8" in run("bench", *PAIR, "--max-new-tokens", "2", "--batch-size", "8")[1]
+
+
+def test_check_passes_and_with_a_biased_verifier_exits_1(run, monkeypatch):
+    code, out, _ = run("check", *PAIR, "--json")
+    assert (code, json.loads(out)["passed"]) == (0, True)
+    monkeypatch.setitem(VERIFIERS, "biased", toys.redraw_from_p)
+    code, out, _ = run("check", *PAIR, "--verifier", "biased")
+    assert code == 1
+    assert "Greedy passed" in out
+    assert "Sampling FAILED" in out
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["x", "--top-p", "2"], "top_p must be"),
+        (["x", "--k", "-1"], "k must be"),
+        (["x", "--batch-size", "0"], "batch_size must be"),
+        (["x", "--verifier", "best"], "unknown verifier 'best'"),
+        (["x", "--temperature", "warm"], "'warm'"),
+        (["--input", "/no/such/file"], "cannot read /no/such/file"),
+        (["x", "--input", "file"], "not both"),
+        ([], "give a prompt"),
+    ],
+)
+def test_bad_input_exits_2_with_a_message(run, options, message):
+    code, out, err = run("generate", *PAIR, *options)
+    assert (code, out) == (2, "")
+    assert message in err
+
+
+def test_help_does_not_import_jax():
+    program = "import sys, specjax.cli.main; sys.exit('jax' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

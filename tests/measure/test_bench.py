@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+import specjax
+from specjax import Engine
+from specjax.engine.completion import Completion, Round
+from specjax.measure import timing
+from tests import toys
+
+
+def test_alpha_is_the_overlap_along_the_targets_text_and_only_emitted_tokens_count():
+    target, draft = toys.constant(np.log(toys.P)), toys.constant(np.log(toys.Q))
+    engine = Engine(target, toys.drafting(draft, 3))
+    report = specjax.bench(engine, [[0]] * 16, temperature=1.0, max_new_tokens=101)
+    assert report.alpha == pytest.approx(0.7)
+    assert report.tokens_per_round == pytest.approx(2.53, abs=0.12)
+    assert report.plain.tokens == report.speculative.tokens == 16 * 101
+    assert report.theorem_speedup == pytest.approx(2.533 / (3 * report.c + 1), rel=1e-3)
+    assert report.identical == 0
+
+    greedy = specjax.bench(engine, [[0]] * 8, max_new_tokens=5)
+    assert (greedy.alpha, greedy.tokens_per_round, greedy.identical) == (0, 1, 1)
+
+
+def test_engines_take_turns_and_who_goes_first_rotates(monkeypatch):
+    order = []
+    monkeypatch.setattr(timing, "time_batch", lambda engine, rows: order.append(engine + rows))
+    timing.time_in_turns({"plain": "p", "speculative": "s"}, ["1", "2", "3"])
+    assert order == ["p1", "s1", "s2", "p2", "p3", "s3"]
+
+
+def test_latencies_from_known_times():
+    def batch(prefill, decoding, tokens, rounds):
+        done = Completion(0, "", [0] * tokens, "length", [], [], [], [Round(0, 0, False)] * rounds)
+        return timing.Timing(prefill, decoding / rounds, decoding, [done])
+
+    latency = timing.summarise([batch(0.1, 0.4, 11, 4), batch(0.3, 0.6, 9, 6)])
+    assert (latency.ms_per_token, latency.total_ms_per_token) == pytest.approx((50, 70))
+    assert (latency.ttft_ms, latency.ms_per_round) == pytest.approx((300, 100))
+    assert latency.between_tokens_ms == pytest.approx((30 + 62.5) / 2)
+    slow, fast = ([batch(0, t * n, n, n) for n in (3, 5, 8)] for t in (0.2, 0.1))
+    assert timing.speedup_interval(slow, fast) == pytest.approx((2, 2))

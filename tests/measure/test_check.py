@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+import specjax
+from specjax import Engine
+from specjax.measure import exactness
+from specjax.measure.replay import Scores
+from tests import toys
+
+PROMPTS = [[index % 3, index % 2] for index in range(8)]
+
+
+def check(verifier=specjax.core.verify_tokens, **settings):
+    engine = Engine(toys.random_toy(0), toys.drafting(toys.random_toy(1), 3), verifier=verifier)
+    return specjax.check(engine, PROMPTS, max_new_tokens=32, **settings)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 0.6, "top_k": 2, "seed": 5},
+        {"frequency_penalty": 0.3, "end_tokens": [0]},
+    ],
+    ids=str,
+)
+def test_the_exact_verifier_passes(settings):
+    report = check(**settings)
+    assert report.passed
+    assert report.greedy.identical == len(PROMPTS)
+    assert report.sampling.tokens >= 2000
+
+
+def test_redrawing_from_p_fails_although_its_greedy_output_is_right():
+    report = check(toys.redraw_from_p)
+    assert (report.passed, report.greedy.passed, report.sampling.passed) == (False, True, False)
+    assert report.sampling.lean_p_value < 1e-6
+
+
+def test_accepting_everything_fails_every_test():
+    report = check(toys.accept_all, top_k=2)
+    assert report.greedy.faults == len(PROMPTS)
+    assert report.sampling.impossible_tokens > 0
+    assert report.sampling.rank_p_value < 1e-6
+
+
+def test_a_near_tie_is_excused_in_bfloat16_only_and_a_fault_never():
+    zeros = dict.fromkeys(Scores.__dataclass_fields__, np.zeros(3))
+    scores = Scores(
+        **zeros | {"shortfall": np.array([0, 0.125, 1.0]), "top_logit": np.full(3, 20.0)}
+    )
+    for dtype, expected in [("bfloat16", [False, False, True]), ("float32", [False, True, True])]:
+        engine = Engine(toys.tiny("llama", dtype, "xla"))
+        assert exactness._beyond_rounding(engine, scores).tolist() == expected

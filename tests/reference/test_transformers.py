@@ -1,0 +1,188 @@
+"""Against transformers on torch, in float32."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import specjax
+from specjax.core import Tokens
+from tests import toys
+from tests.toys import teacher_forced
+
+pytestmark = pytest.mark.slow
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+NEW_TOKENS = 24
+TEXTS = [
+    "translate English to German: The house by the lake was sold in March.",
+    "Once upon a time",
+    "summarize: The council met on Tuesday and agreed, after a long debate, to close the old "
+    "bridge for repairs. Buses will take another route until the end of the year.",
+]
+
+
+def load_reference(name):
+    config = transformers.AutoConfig.from_pretrained(name)
+    kind = (
+        transformers.AutoModelForSeq2SeqLM
+        if config.is_encoder_decoder
+        else transformers.AutoModelForCausalLM
+    )
+    return kind.from_pretrained(name, dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+def generate(reference, prompt, new_tokens=NEW_TOKENS, **settings):
+    """Greedy tokens, and the logits before each."""
+    ids = torch.tensor([prompt])
+    result = reference.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=new_tokens,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **settings,
+    )
+    return result.sequences[0, -len(result.logits) :].tolist(), torch.cat(result.logits).numpy()
+
+
+def assert_same_logits(model, prompts, expected):
+    tokens = Tokens.of([tokens for tokens, _ in expected])
+    ours = np.asarray(teacher_forced(model, Tokens.of(prompts), tokens))
+    for row, (_, logits) in zip(ours, expected, strict=True):
+        np.testing.assert_allclose(row[: len(logits)], logits, atol=2e-5 * np.abs(logits).max())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "google-t5/t5-small",
+        "google/flan-t5-small",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "openai-community/gpt2",
+    ],
+)
+def test_real_models(name):
+    reference, engine = load_reference(name), specjax.load(name, dtype="float32")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    prompts = [tokenizer(text).input_ids for text in TEXTS]
+    expected = [generate(reference, prompt) for prompt in prompts]
+    assert_same_logits(engine.target, prompts, expected)
+
+    draft = toys.perturbed(engine.target, 0.08)
+    for k, batch_size in [(0, 1), (1, 3), (4, 1), (7, 3)]:
+        drafter = toys.drafting(draft, k) if k else None
+        complete = functools.partial(
+            engine.replace(drafter=drafter, batch_size=batch_size).generate,
+            TEXTS,
+            max_new_tokens=NEW_TOKENS,
+        )
+        results = complete()
+        assert [result.tokens for result in results] == [tokens for tokens, _ in expected]
+        for result in results:
+            assert result.text == tokenizer.decode(
+                result.tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+    assert 0 < sum(r.accepted for r in results) < sum(r.drafted for r in results)
+    penalised = [generate(reference, prompt, repetition_penalty=1.5)[0] for prompt in prompts]
+    assert [result.tokens for result in complete(repetition_penalty=1.5)] == penalised
+    jax.clear_caches()
+
+
+def test_the_chat_template():
+    name, messages = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        [{"role": "user", "content": "{{ 1 }} hi"}],
+    )
+    expected = transformers.AutoTokenizer.from_pretrained(name).apply_chat_template(
+        messages, add_generation_prompt=True
+    )
+    assert (
+        specjax.checkpoints.open_checkpoint(name).open_tokenizer().encode_chat(messages)
+        == expected["input_ids"]
+    )
+
+
+LLAMA = {
+    "vocab_size": 99,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "eos_token_id": None,
+}
+LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+T5 = {
+    "vocab_size": 99,
+    "d_model": 32,
+    "d_kv": 12,
+    "d_ff": 48,
+    "num_layers": 2,
+    "num_heads": 2,
+    "decoder_start_token_id": 0,
+    "eos_token_id": None,
+}
+OPTIONS = {
+    "llama3-rope": (
+        "llama",
+        LLAMA
+        | {"rope_parameters": {"rope_type": "llama3", "factor": 8.0, "rope_theta": 1e3, **LLAMA3}},
+    ),
+    "linear-rope": (
+        "llama",
+        LLAMA | {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 1e4}},
+    ),
+    "tied-biased-wide-heads": (
+        "llama",
+        LLAMA
+        | {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "head_dim": 16},
+    ),
+    "qwen2": ("qwen2", LLAMA),
+    "qwen2-window": (
+        "qwen2",
+        LLAMA | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    ),
+    "mistral-window": ("mistral", LLAMA | {"sliding_window": 4}),
+    "t5": ("t5", T5 | {"num_decoder_layers": 1}),
+    "t5-v1.1": ("t5", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    "gpt2-untied": (
+        "gpt2",
+        {
+            "vocab_size": 99,
+            "n_embd": 32,
+            "n_layer": 2,
+            "n_head": 2,
+            "tie_word_embeddings": False,
+            "eos_token_id": None,
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_tiny_models_saved_by_transformers(tmp_path, option):
+    family, fields = OPTIONS[option]
+    kind = (
+        transformers.AutoModelForSeq2SeqLM if family == "t5" else transformers.AutoModelForCausalLM
+    )
+    torch.manual_seed(0)
+    model = kind.from_config(transformers.AutoConfig.for_model(family, **fields))
+    with torch.no_grad():  # Large enough that positions and biases move the logits.
+        for weight in model.parameters():
+            weight += 0.2 * torch.randn_like(weight)
+    model.save_pretrained(tmp_path, max_shard_size="20KB")
+    assert (tmp_path / "model.safetensors.index.json").exists()
+
+    prompts = [[3 + at * 7 % 90 for at in range(length)] for length in (150, 2)]
+    expected = [generate(load_reference(tmp_path), prompt, 140) for prompt in prompts]
+    engine = specjax.load(tmp_path, dtype="float32")
+    assert_same_logits(engine.target, prompts, expected)
+    engine = engine.replace(drafter=toys.drafting(toys.perturbed(engine.target), 3))
+    assert [r.tokens for r in engine.generate(prompts, max_new_tokens=140)] == [
+        tokens for tokens, _ in expected
+    ]

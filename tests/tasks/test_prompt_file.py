@@ -1,0 +1,72 @@
+import pytest
+
+from specjax import InputError, Request, Settings
+from specjax.tasks.prompt_file import read_requests
+
+EXPECTED = [
+    Request(' Grüße, "du"\nzwei ', Settings(seed=10, temperature=0.5, stop="."), "a"),
+    Request("b", Settings(seed=3), 1),
+]
+ROWS = [
+    r'{"id": "a", "prompt": " Grüße, \"du\"\nzwei ", "temperature": 0.5, "stop": ["."]}',
+    '{"source": "b", "seed": 3, "top_k": null, "target": "ignored"}',
+]
+TABLE = (
+    "ID{0}Prompt{0}Temperature{0}stop{0}seed\n"
+    'a{0}" Grüße, ""du""\nzwei "{0}{1}{0}.{0}\n\n{0}b{0}{0}{0}3\n'
+)
+FILES = {
+    "rows.jsonl": "\n\n".join(ROWS),
+    "rows.json": f"[\n{ROWS[0]},\n{ROWS[1]}\n]",
+    "rows.csv": TABLE.format(",", "0.5"),
+    "titled.csv": "My prompts\n\n" + TABLE.format(";", "0,5"),
+    "rows.tsv": TABLE.format("\t", "0.5"),
+}
+
+
+def read(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_requests(tmp_path / name, Settings(seed=10))
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_every_way_of_saving_gives_the_same_requests(tmp_path, name, encoding, line_end):
+    assert read(tmp_path, name, FILES[name].replace("\n", line_end).encode(encoding)) == EXPECTED
+
+
+def test_text_has_a_prompt_a_line_kept_as_it_is(tmp_path):
+    requests = read(tmp_path, "rows.txt", '  one\u2028still \n\n{"prompt": "two"}\n')
+    assert [r.prompt for r in requests] == ["  one\u2028still ", '{"prompt": "two"}']
+    assert [r.settings.seed for r in requests] == [10, 11]
+
+
+def test_token_ids_and_unquoted_tabs(tmp_path):
+    assert read(tmp_path, "ids.jsonl", '{"prompt_tokens": [4, 5]}')[0].prompt == [4, 5]
+    assert read(tmp_path, "raw.tsv", 'source\tx\n"Hi," he said\t1\n')[0].prompt == '"Hi," he said'
+
+
+def test_a_misspelt_setting_is_pointed_out(tmp_path, caplog):
+    read(tmp_path, "rows.jsonl", '{"prompt": "a", "temprature": 1}')
+    assert "did you mean 'temperature'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b"', r"a\.jsonl, line 2: not valid JSON"),
+        ("a.jsonl", '\n{"text": "a"}', "line 2: a row needs exactly one of"),
+        ("a.jsonl", '{"prompt": 5}', "prompt must be text"),
+        ("a.jsonl", '{"prompt": "a", "top_p": 2}', "line 1: top_p must be"),
+        ("a.csv", "prompt\na, b", "line 2: 2 cells under 1 columns"),
+        ("a.csv", 'prompt\n"a\nb', "line 2: bad quoting"),
+        ("a.csv", "prompt;seed\na;1,000", "seed must be a whole number"),
+        ("a.csv", "text\na", "no header row"),
+        ("a.txt", "\n \n", "no rows"),
+        ("a.txt", b"\xc3\xa9\n\xff", "line 2: not valid text"),
+    ],
+)
+def test_a_fault_is_named_with_its_place(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, name, content)
