@@ -114,13 +114,14 @@ def bootstrap(
     return float(interval.low), float(interval.high)
 
 
+def time_ratio(*columns: Sequence[float]) -> float:
+    """One side's time per token over the other's, from seconds, tokens, seconds, tokens."""
+    slow_time, slow_tokens, fast_time, fast_tokens = map(sum, columns)
+    return float(slow_time * fast_tokens / (fast_time * slow_tokens))
+
+
 def speedup_interval(slow: Sequence[Timing], fast: Sequence[Timing]) -> tuple[float, float] | None:
     """For the ratio of decoding times per token, over batches."""
-
-    def ratio(*columns: np.ndarray) -> float:
-        slow_time, slow_tokens, fast_time, fast_tokens = (column.sum() for column in columns)
-        return slow_time * fast_tokens / (fast_time * slow_tokens)
-
     pairs = [(a, b) for a, b in zip(slow, fast, strict=True) if a.tokens and b.tokens]
     columns = zip(*((a.decoding, a.tokens, b.decoding, b.tokens) for a, b in pairs), strict=True)
-    return bootstrap(ratio, *columns)
+    return bootstrap(time_ratio, *columns)
