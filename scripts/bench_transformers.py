@@ -20,6 +20,7 @@ import specjax
 from specjax import defaults, machine
 from specjax.cli.terminal import print_json
 from specjax.engine.encoding import Row
+from specjax.intervals import bootstrap
 from specjax.kernels import describe_kernel
 from specjax.kernels.build import load_library
 from specjax.measure import timing
@@ -98,9 +99,7 @@ def report(results: dict[str, list[Result]]) -> dict[str, Any]:
         name: {
             "ms_per_token": 1e3 * sum(seconds) / sum(tokens),
             "over_speculative": timing.time_ratio(seconds, tokens, *columns["speculative"]),
-            "interval": timing.bootstrap(
-                timing.time_ratio, seconds, tokens, *columns["speculative"]
-            ),
+            "interval": bootstrap(timing.time_ratio, seconds, tokens, *columns["speculative"]),
             "same_tokens_as_plain": sum(
                 a["tokens"] == b["tokens"]
                 for a, b in zip(results[name], results["plain"], strict=True)

@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    if config.option.markexpr == "not slow":
+    if config.option.markexpr.startswith("not slow"):
         # Tiny models spend their time compiling. The slow tests run optimised code.
         os.environ.setdefault(
             "XLA_FLAGS",

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-from scipy import stats
 
 from specjax.engine import Completion, Engine
 from specjax.engine.encoding import Row
 from specjax.engine.engine import rounds_per_call
+from specjax.intervals import Interval, bootstrap
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,31 +96,13 @@ def summarise(timings: Sequence[Timing]) -> Latency:
     )
 
 
-def bootstrap(
-    statistic: Callable[..., float], *columns: Sequence[float]
-) -> tuple[float, float] | None:
-    """A 95% interval for a statistic of paired columns, from resampling their rows."""
-    if len(columns[0]) < 2:
-        return None
-    interval = stats.bootstrap(
-        columns,
-        statistic,
-        paired=True,
-        vectorized=False,
-        n_resamples=2000,
-        method="percentile",
-        rng=np.random.default_rng(0),
-    ).confidence_interval
-    return float(interval.low), float(interval.high)
-
-
 def time_ratio(*columns: Sequence[float]) -> float:
     """One side's time per token over the other's, from seconds, tokens, seconds, tokens."""
     slow_time, slow_tokens, fast_time, fast_tokens = map(sum, columns)
     return float(slow_time * fast_tokens / (fast_time * slow_tokens))
 
 
-def speedup_interval(slow: Sequence[Timing], fast: Sequence[Timing]) -> tuple[float, float] | None:
+def speedup_interval(slow: Sequence[Timing], fast: Sequence[Timing]) -> Interval | None:
     """For the ratio of decoding times per token, over batches."""
     pairs = [(a, b) for a, b in zip(slow, fast, strict=True) if a.tokens and b.tokens]
     columns = zip(*((a.decoding, a.tokens, b.decoding, b.tokens) for a, b in pairs), strict=True)

@@ -1,7 +1,8 @@
 """The pre-norm block, and the `Model` interface over a stack of them."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from flax import nnx
 from jax import lax
 
 from specjax.core.records import Output, Prefill, Tokens, Tree
+from specjax.errors import InputError
 from specjax.kernels.store import KeysValues
 from specjax.models.attention import Attention, View
 from specjax.models.cache import Cache, Placement, Source
@@ -114,6 +116,15 @@ class Transformer(nnx.Module):
 
     def commit(self, cache: Cache, count: jax.Array, path: jax.Array | None = None) -> Cache:
         return cache.commit(count, path)
+
+    def first_layers(self, count: int) -> Self:
+        """A shallower decoder that shares this one's weights, as a draft."""
+        if not 1 <= count <= len(self.blocks):
+            raise InputError(f"cannot keep {count} of a model's {len(self.blocks)} layers")
+        model = nnx.clone(self)
+        model.config = dataclasses.replace(self.config, layers=count)
+        model.blocks = nnx.List(list(model.blocks)[:count])
+        return model
 
     def _empty_cache(self, batch: int, slots: int, source: Source | None = None) -> Cache:
         layers = tuple(block.attention.empty_cache(batch, slots) for block in self.blocks)

@@ -17,17 +17,17 @@ from specjax.tasks.records import Record, read_records
 logger = logging.getLogger(__name__)
 
 PROMPT_FIELDS = ("prompt", "source", "prompt_tokens", "messages")
-_SETTINGS = [field.name for field in dataclasses.fields(Settings) if field.name != "chat"]
+ROW_SETTINGS = [field.name for field in dataclasses.fields(Settings) if field.name != "chat"]
 
 
 def read_requests(path: str | Path, settings: Settings) -> list[Request]:
     """A row's own settings replace those given. Without a seed, row i has `settings.seed + i`."""
     records = read_records(path, PROMPT_FIELDS)
-    for name in sorted({name for record in records for name in record.fields} - set(_SETTINGS)):
+    for name in sorted({name for record in records for name in record.fields} - set(ROW_SETTINGS)):
         meant = (
             ["max_new_tokens"]
             if name == "max_tokens"
-            else difflib.get_close_matches(name, _SETTINGS, 1, 0.85)
+            else difflib.get_close_matches(name, ROW_SETTINGS, 1, 0.85)
         )
         if meant:
             logger.warning("%s: the field %r is ignored; did you mean %r?", path, name, meant[0])
@@ -52,7 +52,7 @@ def to_request(record: Record, index: int, settings: Settings) -> Request:
             raise InputError(f"{given[0]} must be {'text' if is_text else 'a list'}")
         if not (isinstance(row_id, str) or is_whole(row_id)):
             raise InputError(f"id must be text or a whole number, not {row_id!r}")
-        own = {name: fields[name] for name in _SETTINGS if name in fields}
+        own = {name: fields[name] for name in ROW_SETTINGS if name in fields}
         return Request(prompt, settings.replace(**{"seed": settings.seed + index, **own}), row_id)
     except InputError as error:
         raise InputError(f"{record.place}: {error}") from error
@@ -65,7 +65,7 @@ def _parse_cell(name: str, cell: str) -> Any:
             return json.loads(cell)
         if name == "stop":
             return json.loads(cell) if cell.startswith('["') else cell
-        if name in _SETTINGS:
+        if name in ROW_SETTINGS:
             if re.fullmatch(r"\s*[+-]?\d+(\.0{0,2})?\s*", cell):
                 return int(cell.partition(".")[0])
             if name not in ("seed", "top_k", "max_new_tokens"):  # There, 1,000 is not 1.0.

@@ -113,6 +113,13 @@ def test_a_token_with_a_nan_embedding_spoils_only_what_follows_it():
     assert score(model).tolist() == [[True, True, False, False, True]]
 
 
+def test_a_model_cut_in_depth_shares_weights_and_leaves_the_original_whole():
+    model = tiny("t5")
+    cut = model.first_layers(1)
+    assert (len(cut.blocks), cut.config.layers, len(model.blocks)) == (1, 1, 2)
+    assert cut.blocks[0].mlp.up.weight.get_value() is model.blocks[0].mlp.up.weight.get_value()
+
+
 def test_a_norm_survives_activations_beyond_float16():
     norm = Norm(2, 1e-6)
     norm.weight.set_value(jnp.ones(2))

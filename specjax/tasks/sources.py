@@ -1,0 +1,128 @@
+"""The papers' data sets, from a folder of JSON Lines files or from their public homes."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from specjax.errors import InputError
+from specjax.extras import require
+from specjax.tasks.records import read_records
+from specjax.tasks.task import Example
+
+Fields = Mapping[str, Any]
+_MT_BENCH = {
+    "writing",
+    "roleplay",
+    "reasoning",
+    "math",
+    "coding",
+    "extraction",
+    "stem",
+    "humanities",
+}
+
+
+def _pair(row: Fields, index: int) -> Example:
+    return Example(row.get("id", index), row["source"], row["target"])
+
+
+def _problem(row: Fields, index: int) -> Example:
+    details = {name: row[name] for name in ("test", "entry_point")}
+    return Example(row["task_id"], row["prompt"], row["canonical_solution"], details=details)
+
+
+def _question(row: Fields, index: int) -> Example:
+    """The first turn. Spec-Bench counts MT-Bench's eight categories as one task."""
+    category = "mt_bench" if row["category"] in _MT_BENCH else row["category"]
+    return Example(row["question_id"], row["turns"][0], category=category)
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSet:
+    files: Mapping[str, str]  # In a data folder, by split.
+    to_example: Callable[[Fields, int], Example]
+    home: str  # A name on the Hugging Face hub, or the address of a JSON Lines file.
+    subset: str | None = None
+    from_home: Callable[[Fields], Fields] = dict  # To the fields that a data folder has.
+
+    def load(
+        self, split: str, data_dir: str | Path | None = None, home: str | None = None
+    ) -> Sequence[Example]:
+        """From `data_dir` if given; or else from `home`, a mirror of the public one."""
+        if split not in self.files:
+            raise InputError(f"there is no split {split!r}, only {', '.join(self.files)}")
+        if not data_dir:
+            rows = self._fetch(split, home or self.home)
+            return _Lazy(
+                len(rows), lambda index: self.to_example(self.from_home(rows[index]), index)
+            )
+        examples = []
+        for index, record in enumerate(read_records(Path(data_dir, self.files[split]), ["source"])):
+            try:
+                examples.append(self.to_example(record.fields, index))
+            except KeyError as error:
+                raise InputError(f"{record.place}: the field {error} is missing") from error
+        return examples
+
+    def _fetch(self, split: str, home: str) -> Any:
+        datasets = require("datasets", "experiments")
+        try:
+            if home.endswith(".jsonl"):
+                # Line by line: its JSON reader refuses fields that differ in type between rows.
+                lines = datasets.load_dataset("text", data_files=home, split="train")["text"]
+                return [json.loads(line) for line in lines if line.strip()]
+            return datasets.load_dataset(home, self.subset, split=split)
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"cannot load {home} ({error}); check the connection, or give a data_dir that "
+                f"holds {self.files[split]}"
+            ) from error
+
+
+class _Lazy(Sequence[Example]):
+    """Training splits have millions of rows, of which a task reads a few."""
+
+    def __init__(self, length: int, read: Callable[[int], Example]) -> None:
+        self._indices, self._read = range(length), read
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = self._indices[index]
+        return self._read(chosen) if isinstance(chosen, int) else list(map(self._read, chosen))
+
+
+def _splits(prefix: str) -> dict[str, str]:
+    return {split: f"{prefix}_{split}.jsonl" for split in ("test", "validation", "train")}
+
+
+WMT_ENDE = DataSet(
+    _splits("wmt_ende")
+    | {"test": "wmt_ende_newstest2014.jsonl", "validation": "wmt_ende_newstest2013.jsonl"},
+    _pair,
+    "wmt/wmt14",
+    "de-en",
+    lambda row: {"source": row["translation"]["en"], "target": row["translation"]["de"]},
+)
+CNN_DAILYMAIL = DataSet(
+    _splits("cnn_dailymail"),
+    _pair,
+    "abisee/cnn_dailymail",
+    "3.0.0",
+    lambda row: {"id": row["id"], "source": row["article"], "target": row["highlights"]},
+)
+XSUM = DataSet(
+    _splits("xsum"),
+    _pair,
+    "EdinburghNLP/xsum",
+    from_home=lambda row: {"id": row["id"], "source": row["document"], "target": row["summary"]},
+)
+HUMANEVAL = DataSet({"test": "humaneval.jsonl"}, _problem, "openai/openai_humaneval")
+SPEC_BENCH = DataSet(
+    {"test": "spec_bench.jsonl"},
+    _question,
+    "https://raw.githubusercontent.com/hemingkx/Spec-Bench/main/data/spec_bench/question.jsonl",
+)
