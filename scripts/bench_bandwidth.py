@@ -34,8 +34,8 @@ def main(target: str = "HuggingFaceTB/SmolLM2-1.7B-Instruct", max_new_tokens: in
     meter = BandwidthMeter()
     bandwidths = [meter.measure()]
     timings = timing.time_in_turns(
-        {"plain": engine}, engine.batches(rows), lambda: bandwidths.append(meter.measure())
-    )["plain"]
+        [engine], engine.batches(rows), lambda: bandwidths.append(meter.measure())
+    )[0]
     ms_per_token = timing.summarise(timings).ms_per_token
     read_rate, bandwidth = step_bytes / ms_per_token * 1e3, statistics.median(bandwidths)
     print_json(

@@ -19,7 +19,6 @@ Pass = Callable[[Model, Drafter, State], tuple[State, Any]]
 
 @dataclasses.dataclass(frozen=True)
 class PassCosts:
-    step_ms: float  # The target on one token.
     c: float  # A draft step, in target steps.
     verify_cost: float  # The target on a whole draft, in target steps.
 
@@ -65,12 +64,12 @@ class PassTimer:
         self._samples: list[list[float]] = []
         self._time_each()  # Compiles.
 
-    def sample(self, repeats: int = 3) -> None:
+    def sample(self, repeats: int) -> None:
         self._samples += [self._time_each() for _ in range(repeats)]
 
     def costs(self) -> PassCosts:
         step, draft, verify = np.median(self._samples, axis=0).tolist()
-        return PassCosts(1e3 * step, draft / self._k / step, verify / step)
+        return PassCosts(draft / self._k / step, verify / step)
 
     def _time_each(self) -> list[float]:
         """In turns, as in a round, so that the draft's weights do not stay in the CPU's cache."""

@@ -92,7 +92,7 @@ def _check_greedy(engine: Engine, requests: Sequence[Request]) -> GreedyResult:
     logger.info("Comparing greedy decoding on %d prompts", len(requests))
     plain = _complete(engine.replace(drafter=None), requests)
     speculative = _complete(engine, requests)
-    scores = replay(engine, engine.encode(requests), speculative)
+    scores = replay(engine, engine.encode(requests), [c.tokens for c in speculative])
     identical = faults = 0
     for ours, theirs, score in zip(speculative, plain, scores, strict=True):
         diverges = any(a != b for a, b in zip(ours.tokens, theirs.tokens, strict=False))
@@ -120,7 +120,7 @@ def _check_sampling(engine: Engine, requests: Sequence[Request], wanted: int) ->
         batch = list(itertools.islice(fresh, engine.batch_size))
         used += batch
         completions += _complete(engine, batch)
-    scores = joined(replay(engine, engine.encode(used), completions))
+    scores = joined(replay(engine, engine.encode(used), [c.tokens for c in completions]))
 
     # Under the target's law these are independent and uniform (the randomised integral transform).
     jitter = np.random.default_rng(seed).random(len(scores.probability))

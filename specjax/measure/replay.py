@@ -13,7 +13,7 @@ from jax import lax
 from specjax.core import Drafter, Model, Outcome, State, Tokens, distribution, loop, rows
 from specjax.core.sampling import penalise
 from specjax.drafters import ModelDrafter
-from specjax.engine import Completion, Engine
+from specjax.engine import Engine
 from specjax.engine.encoding import Row
 from specjax.engine.packing import shape_of
 
@@ -23,7 +23,7 @@ BATCH_SIZE = 8  # The least; one row at a time would waste most of each read of 
 class Scores(struct.PyTreeNode):
     """For each token x, with p and q the target's and the drafter's distributions before it."""
 
-    overlap: jax.Array  # Σ min(p, q); its mean is α
+    overlap: jax.Array  # Σ min(p, q), whose mean is α; with a lenience l, Σ min(p / l, q)
     probability: jax.Array  # p(x)
     rank_mass: jax.Array  # the mass that ranks before x, by probability and then by id
     shortfall: jax.Array  # how far x's logit is below the lowest that p allows; 0 if p allows x
@@ -33,20 +33,22 @@ class Scores(struct.PyTreeNode):
 
 
 def replay(
-    engine: Engine, prompts: Sequence[Row], completions: Sequence[Completion]
+    engine: Engine, prompts: Sequence[Row], outputs: Sequence[Sequence[int]], lenience: float = 1.0
 ) -> list[Scores]:
-    """Scores for each completion, as NumPy arrays over its tokens."""
+    """Scores for each output, as NumPy arrays over its tokens."""
     drafter = engine.drafter
     if isinstance(drafter, ModelDrafter):
         drafter = drafter.replace(k=1)  # Only the first drafted token's q is needed.
     engine = engine.replace(drafter=drafter, batch_size=max(engine.batch_size, BATCH_SIZE))
-    outputs = iter(completion.tokens for completion in completions)
+    remaining = iter(outputs)
     results = []
     for batch in engine.batches(prompts):
         shape = shape_of(batch, engine.batch_size)
-        tokens = [next(outputs) for _ in batch]
+        tokens = [next(remaining) for _ in batch]
         forced = Tokens.of(tokens + [[]] * (shape.batch - len(batch)), shape.new_tokens)
-        scores = jax.device_get(_replay(engine.target, drafter, engine.begin(batch).state, forced))
+        scores = jax.device_get(
+            _replay(engine.target, drafter, engine.begin(batch).state, forced, lenience)
+        )
         for index, output in enumerate(tokens):
             results.append(jax.tree.map(operator.itemgetter(np.s_[index, : len(output)]), scores))
     return results
@@ -57,7 +59,9 @@ def joined(scores: Sequence[Scores]) -> Scores:
 
 
 @jax.jit
-def _replay(target: Model, drafter: Drafter | None, state: State, forced: Tokens) -> Scores:
+def _replay(
+    target: Model, drafter: Drafter | None, state: State, forced: Tokens, lenience: float
+) -> Scores:
     def force(at: jax.Array, carry: tuple[State, Scores]) -> tuple[State, Scores]:
         state, scores = carry
         live = (at < forced.length).astype(jnp.int32)
@@ -71,7 +75,7 @@ def _replay(target: Model, drafter: Drafter | None, state: State, forced: Tokens
         p = distribution(logits, state.sampling, state.history)[0][:, 0]
         q = jnp.where(rows.first(draft.length, 1)[..., None], draft.probs[:, :1], 0).sum(1)
         logits = penalise(logits, state.sampling, state.history)[:, 0]
-        new = jax.vmap(_score)(p, q, logits, forced.ids[:, at])
+        new = jax.vmap(_score, (0, 0, 0, 0, None))(p, q, logits, forced.ids[:, at], lenience)
 
         emitted = Tokens(jnp.broadcast_to(forced.ids[:, at, None], root.ids.shape), live)
         outcome = Outcome(draft, output, jnp.zeros_like(root.ids), emitted)
@@ -87,12 +91,14 @@ def _replay(target: Model, drafter: Drafter | None, state: State, forced: Tokens
     return lax.fori_loop(0, forced.length.max(), force, (state, empty))[1]
 
 
-def _score(p: jax.Array, q: jax.Array, logits: jax.Array, token: jax.Array) -> Scores:
+def _score(
+    p: jax.Array, q: jax.Array, logits: jax.Array, token: jax.Array, lenience: float
+) -> Scores:
     before = (p > p[token]) | ((p == p[token]) & (jnp.arange(p.size) < token))
     shared = jnp.minimum(p, q)
     favour = shared / jnp.where(p > 0, p, 1) - shared.sum()
     return Scores(
-        overlap=shared.sum(),
+        overlap=jnp.minimum(p / lenience, q).sum(),
         probability=p[token],
         rank_mass=jnp.where(before, p, 0).sum(),
         shortfall=jnp.maximum(jnp.where(p > 0, logits, jnp.inf).min() - logits[token], 0),

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -48,16 +48,15 @@ def time_warm_up(engine: Engine, rows: Sequence[Row]) -> float:
 
 
 def time_in_turns(
-    engines: Mapping[str, Engine],
+    engines: Sequence[Engine],
     batches: Sequence[Sequence[Row]],
     after_batch: Callable[[], object] = lambda: None,
-) -> dict[str, list[Timing]]:
+) -> list[list[Timing]]:
     """A timing for each warmed-up engine and batch. Who goes first rotates."""
-    timings: dict[str, list[Timing]] = {name: [] for name in engines}
-    names = list(engines)
-    for index, rows in enumerate(batches):
-        for name in np.roll(names, index).tolist():
-            timings[name].append(time_batch(engines[name], rows))
+    timings: list[list[Timing]] = [[] for _ in engines]
+    for turn, rows in enumerate(batches):
+        for index in np.roll(range(len(engines)), turn):
+            timings[index].append(time_batch(engines[index], rows))
         after_batch()
     return timings
 

@@ -25,7 +25,7 @@ def test_alpha_is_the_overlap_along_the_targets_text_and_only_emitted_tokens_cou
 def test_engines_take_turns_and_who_goes_first_rotates(monkeypatch):
     order = []
     monkeypatch.setattr(timing, "time_batch", lambda engine, rows: order.append(engine + rows))
-    timing.time_in_turns({"plain": "p", "speculative": "s"}, ["1", "2", "3"])
+    timing.time_in_turns(["p", "s"], ["1", "2", "3"])
     assert order == ["p1", "s1", "s2", "p2", "p3", "s3"]
 
 

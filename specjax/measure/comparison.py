@@ -1,0 +1,112 @@
+"""Speculative engines timed beside their plain baseline, with the cost model's prediction."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+
+from specjax.core import theory
+from specjax.engine import Completion, Engine
+from specjax.engine.encoding import Row
+from specjax.errors import InputError
+from specjax.intervals import Interval
+from specjax.measure import timing
+from specjax.measure.costs import PassCosts, PassTimer
+
+logger = logging.getLogger(__name__)
+
+PASS_SAMPLES = 16  # The fewest timings of each pass, spread between the batches.
+
+
+@dataclasses.dataclass(frozen=True)
+class Side(timing.Latency):
+    compile_s: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    plain: Side
+    speculative: Side
+    speedup: float  # Decoding only.
+    speedup_interval: Interval | None  # 95%, over batches.
+    total_speedup: float  # With prefill.
+    tokens_per_round: float
+    c: float
+    verify_cost: float
+    predicted_speedup: float  # tokens_per_round / (k c + verify_cost)
+    identical: float  # The share of prompts; sampled outputs agree only in distribution.
+    k: int
+    batch_size: int
+    prompts: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """One engine's timings."""
+
+    timings: list[timing.Timing]
+    compile_s: float
+
+    @property
+    def completions(self) -> list[Completion]:
+        return [completion for batch in self.timings for completion in batch.completions]
+
+    @property
+    def side(self) -> Side:
+        return Side(**vars(timing.summarise(self.timings)), compile_s=self.compile_s)
+
+
+def compare(
+    engines: Sequence[Engine],
+    rows: Sequence[Row],
+    repeats: int = 1,
+    progress: Callable[[], object] = lambda: None,
+) -> tuple[Run, list[tuple[Run, Comparison]]]:
+    """The plain run, then each engine's. They share a target and a batch size, and take turns."""
+    everyone = [engines[0].replace(drafter=None), *engines]
+    batches = engines[0].batches(rows)
+    logger.info("Compiling")
+    compile_s = [timing.time_warm_up(engine, rows) for engine in everyone]
+    timers = [
+        None if engine.drafter is None else PassTimer(engine, batches[0]) for engine in engines
+    ]
+
+    def after_batch() -> None:
+        for timer in filter(None, timers):
+            timer.sample(-(-PASS_SAMPLES // (repeats * len(batches))))
+        progress()
+
+    logger.info("Timing %d prompts, plain and speculative in turns", len(rows))
+    timings = timing.time_in_turns(everyone, batches * repeats, after_batch)
+    plain, *runs = map(Run, timings, compile_s)
+    if any(c.finish_reason == "error" for run in (plain, *runs) for c in run.completions):
+        raise InputError("the target's logits are not finite, so there is nothing to time")
+    return plain, [
+        (run, _comparison(plain, run, engine, timer, len(rows)))
+        for run, engine, timer in zip(runs, engines, timers, strict=True)
+    ]
+
+
+def _comparison(
+    plain: Run, run: Run, engine: Engine, timer: PassTimer | None, prompts: int
+) -> Comparison:
+    slow, fast, outputs = plain.side, run.side, run.completions
+    k = 0 if engine.drafter is None else engine.drafter.size
+    costs = PassCosts(0.0, 1.0) if timer is None else timer.costs()
+    tokens_per_round = fast.tokens / sum(completion.rounds for completion in outputs)
+    same = [a.tokens == b.tokens for a, b in zip(plain.completions, outputs, strict=True)]
+    return Comparison(
+        plain=slow,
+        speculative=fast,
+        speedup=slow.ms_per_token / fast.ms_per_token,
+        speedup_interval=timing.speedup_interval(plain.timings, run.timings),
+        total_speedup=slow.total_ms_per_token / fast.total_ms_per_token,
+        tokens_per_round=tokens_per_round,
+        c=costs.c,
+        verify_cost=costs.verify_cost,
+        predicted_speedup=tokens_per_round
+        / float(theory.round_cost(k, costs.c, costs.verify_cost)),
+        identical=sum(same) / len(same),
+        k=k,
+        batch_size=len(run.timings[0].completions),
+        prompts=prompts,
+    )
