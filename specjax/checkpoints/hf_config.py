@@ -16,6 +16,15 @@ _ACTIVATIONS = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
+_KINDS: dict[str, type] = {
+    **dict.fromkeys(
+        ["hidden_act", "activation_function", "dense_act_fn", "feed_forward_proj"], str
+    ),
+    **dict.fromkeys(["rope_scaling", "rope_parameters"], dict),
+    **dict.fromkeys(["max_window_layers", "decoder_start_token_id"], int),
+    **dict.fromkeys(["tie_word_embeddings", "scale_decoder_outputs"], bool),
+    "layer_types": list,
+}
 
 
 def parse_config(raw: Json) -> Config:
@@ -26,7 +35,13 @@ def parse_config(raw: Json) -> Config:
         )
     if raw.get("quantization_config"):
         raise InputError("quantised checkpoints are not supported; use the original weights")
-    return _FAMILIES[family](raw)
+    for name, kind in _KINDS.items():
+        if raw.get(name) is not None and not isinstance(raw[name], kind):
+            raise InputError(f"{name} must be of type {kind.__name__}, not {raw[name]!r}")
+    # A null means the default, except that a null window means none.
+    return _FAMILIES[family](
+        {k: v for k, v in raw.items() if v is not None or k == "sliding_window"}
+    )
 
 
 def _size(raw: Json, name: str, default: int | None = None) -> int:
@@ -59,6 +74,9 @@ def _t5(raw: Json) -> T5Config:
     projection = raw.get("feed_forward_proj", "relu")
     activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
     tied = raw.get("tie_word_embeddings") is not False
+    start_token = raw.get("decoder_start_token_id", 0)
+    if not 0 <= start_token < _size(raw, "vocab_size"):
+        raise InputError(f"decoder_start_token_id {start_token} is outside the vocabulary")
     return T5Config(
         vocab_size=_size(raw, "vocab_size"),
         width=_size(raw, "d_model"),
@@ -74,7 +92,7 @@ def _t5(raw: Json) -> T5Config:
         norm_epsilon=_number(raw, "layer_norm_epsilon", 1e-6),
         buckets=_size(raw, "relative_attention_num_buckets", 32),
         max_distance=_size(raw, "relative_attention_max_distance", 128),
-        start_token=raw.get("decoder_start_token_id") or 0,
+        start_token=start_token,
     )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +28,9 @@ WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
 def locate(name: str, files: list[str], revision: str | None = None) -> Path:
     """The folder `name`, or the hub cache's folder for it, holding those `files` that exist."""
     path = Path(name).expanduser()
-    if name and path.is_dir():
+    if name and os.path.isdir(path):
         return path
-    if name and path.exists():
+    if name and os.path.exists(path):
         raise InputError(f"{name!r} is a file; give the folder that holds config.json")
     if name.startswith((".", "/", "~")):
         raise InputError(f"the folder {name!r} does not exist")

@@ -14,6 +14,9 @@ Messages = Sequence[Mapping[str, str]]  # Each has a "role" and a "content".
 class Tokenizer(Protocol):
     def vocabulary(self) -> Mapping[str, int]: ...
 
+    def special_tokens(self) -> Mapping[str, int]:
+        """The ids that `decode` leaves out, by the text that stands for them in a prompt."""
+
     def encode(self, text: str) -> list[int]:
         """With the special tokens that the model expects around a prompt."""
 
@@ -33,6 +36,9 @@ class ByteTokenizer:
         names = ["<pad>", "</s>", "<unk>", *(f"<0x{byte:02X}>" for byte in range(256))]
         return {name: index for index, name in enumerate(names)}
 
+    def special_tokens(self) -> Mapping[str, int]:
+        return {}
+
     def encode(self, text: str) -> list[int]:
         return [byte + 3 for byte in text.encode()]
 
@@ -44,22 +50,62 @@ class ByteTokenizer:
         return bytes(token - 3 for token in ids if 3 <= token < 259).decode(errors="replace")
 
 
-class HubTokenizer:
-    """A tokenizer in Hugging Face's format. No code from its folder is run."""
+class SentencePieceTokenizer:
+    """A lone SentencePiece model. A source ends with the end token; a prefix starts with BOS."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, file: Path, for_encoder: bool) -> None:
+        import sentencepiece
+
+        try:
+            self._inner = sentencepiece.SentencePieceProcessor(model_file=str(file))
+        except (OSError, RuntimeError) as error:
+            raise InputError(
+                f"{file} is neither a .json tokenizer nor a SentencePiece model"
+            ) from error
+        self._add_eos = for_encoder and self._inner.eos_id() >= 0
+        self._add_bos = not for_encoder and self._inner.bos_id() >= 0
+
+    def vocabulary(self) -> Mapping[str, int]:
+        return {self._inner.id_to_piece(index): index for index in range(len(self._inner))}
+
+    def special_tokens(self) -> Mapping[str, int]:
+        ids = (self._inner.pad_id(), self._inner.bos_id(), self._inner.eos_id())
+        return {self._inner.id_to_piece(index): index for index in ids if index >= 0}
+
+    def encode(self, text: str) -> list[int]:
+        return self._inner.encode(text, add_bos=self._add_bos, add_eos=self._add_eos)
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        raise InputError("a SentencePiece model has no chat template; give a plain prompt")
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._inner.decode([token for token in ids if token < len(self._inner)])
+
+
+class HubTokenizer:
+    """A Hugging Face folder's tokenizer, or a lone JSON file's. No code from there is run."""
+
+    def __init__(self, path: Path) -> None:
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # That torch is absent.
         import transformers
 
         try:
-            self._inner = transformers.AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False
-            )
+            if path.is_file():
+                self._inner = transformers.PreTrainedTokenizerFast(tokenizer_file=str(path))
+            else:
+                self._inner = transformers.AutoTokenizer.from_pretrained(
+                    path, trust_remote_code=False
+                )
         except Exception as error:  # A damaged file can raise anything, even a bare Exception.
-            raise InputError(f"cannot read the tokenizer in {folder}: {error}") from error
+            raise InputError(f"cannot read the tokenizer in {path}: {error}") from error
+        added = self._inner.added_tokens_decoder.items()
+        self._special = {token.content: index for index, token in added if token.special}
 
     def vocabulary(self) -> Mapping[str, int]:
         return self._inner.get_vocab()
+
+    def special_tokens(self) -> Mapping[str, int]:
+        return self._special
 
     def encode(self, text: str) -> list[int]:
         return self._inner.encode(text, verbose=False)
@@ -91,10 +137,15 @@ def find_tokenizer(folder: Path) -> Tokenizer | None:
     return HubTokenizer(folder) if any((folder / name).exists() for name in files) else None
 
 
-def load_tokenizer(name: str) -> Tokenizer:
-    """From a hub name, a folder, or a file in that folder."""
-    path = Path(name).expanduser()
-    tokenizer = find_tokenizer(path.parent if path.is_file() else hub.locate(name, hub.SMALL_FILES))
+def load_tokenizer(name: str, for_encoder: bool) -> Tokenizer:
+    """From a hub name, a folder, a tokenizer's JSON file or a SentencePiece model."""
+    if os.path.isfile(path := Path(name).expanduser()):
+        return (
+            HubTokenizer(path)
+            if path.suffix == ".json"
+            else SentencePieceTokenizer(path, for_encoder)
+        )
+    tokenizer = find_tokenizer(hub.locate(name, hub.SMALL_FILES))
     if tokenizer is None:
         raise InputError(f"{name!r} has no tokenizer.json, vocab.json or SentencePiece model")
     return tokenizer

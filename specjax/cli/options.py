@@ -52,7 +52,7 @@ class ModelOptions:
     dtype: Annotated[str, Option(metavar="NAME", help="bfloat16 or float32.")] = "bfloat16"
     kernel: Annotated[str, Option(metavar="NAME", help="auto, native or xla.")] = "auto"
     tokenizer: Annotated[
-        str | None, Option(metavar="NAME", help="In place of the models' own.")
+        str | None, Option(metavar="NAME", help="In place of the target's own.")
     ] = None
 
     def load(self, batch_size: int) -> "Engine":

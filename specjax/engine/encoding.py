@@ -31,6 +31,11 @@ def encode(
         prompt = _token_ids(request.prompt, settings.chat, tokenizer)
         if settings.stop and tokenizer is None:
             raise InputError("stop strings need a tokenizer, and the target has none")
+        for special in tokenizer.special_tokens() if tokenizer and settings.stop else ():
+            if any(special in stop and special != stop for stop in settings.stop):
+                raise InputError(
+                    f"{special} has no text in an output, so it must be a whole stop string"
+                )
         _check_fit(prompt, settings, target)
     except InputError as error:
         raise InputError(f"prompt {row_id!r}: {error}") from error
@@ -40,7 +45,7 @@ def encode(
 
 def _token_ids(prompt: Any, chat: bool, tokenizer: Tokenizer | None) -> list[int]:
     if not (isinstance(prompt, str) or isinstance(prompt[0], Mapping)):
-        return [int(token) for token in prompt]
+        return [int(token) for token in (prompt.tolist() if hasattr(prompt, "tolist") else prompt)]
     if tokenizer is None:
         raise InputError("the target has no tokenizer; name one, or give token ids (prompt_tokens)")
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

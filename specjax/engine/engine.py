@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 from specjax import defaults
@@ -61,7 +61,9 @@ class Engine:
 
     def generate(self, prompts: Any, **settings: Any) -> Completion | list[Completion]:
         """Completes one prompt, or a list of them. `settings` are the fields of `Settings`."""
-        single = isinstance(prompts, Request) or is_prompt(prompts)
+        single = (
+            is_prompt(prompts) or isinstance(prompts, Mapping) or not isinstance(prompts, Iterable)
+        )
         requests = _requests([prompts] if single else list(prompts), settings)
         completions = list(self.complete(requests))
         return completions[0] if single else completions
@@ -71,16 +73,16 @@ class Engine:
         updates = self.updates(self.encode(_requests([prompt], settings)))
         return (update.text for update in updates if update.text)
 
-    def complete(self, requests: Sequence[Request]) -> Iterator[Completion]:
+    def complete(self, requests: Sequence[Prompt | Request]) -> Iterator[Completion]:
         """Completions in the requests' order, each as soon as it and those before it are done."""
         updates = self.updates(self.encode(requests), streaming=False)
         return (update.completion for update in updates if update.completion is not None)
 
-    def encode(self, requests: Sequence[Request]) -> list[Row]:
+    def encode(self, requests: Sequence[Prompt | Request]) -> list[Row]:
         """Checks every request, so that a bad one is found before any work is done."""
         return [
             encode(request, index, self.target, self.tokenizer, self.end_tokens)
-            for index, request in enumerate(requests)
+            for index, request in enumerate(as_requests(requests, Settings()))
         ]
 
     def batches(self, rows: Sequence[Row]) -> list[Sequence[Row]]:

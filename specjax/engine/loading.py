@@ -13,6 +13,7 @@ from specjax.engine.engine import MAX_BATCH_SIZE, Engine
 from specjax.engine.programs import enable_compile_cache
 from specjax.engine.request import check_whole
 from specjax.errors import InputError
+from specjax.models import T5Config
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def load(
 ) -> Engine:
     """Loads a target and a draft, each a hub name, a folder or `random:SHAPE[:SEED]`.
 
-    With no draft, or `k` = 0, decoding is plain. `tokenizer` replaces both models' own.
+    With no draft, or `k` = 0, decoding is plain. `tokenizer` replaces the target's own.
     """
     check_whole("k", k, 0, MAX_K)
     check_whole("batch_size", batch_size, 1, MAX_BATCH_SIZE)
@@ -45,9 +46,15 @@ def load(
     checkpoints = [open_checkpoint(target)]
     if draft not in (None, "none", target):  # A target that drafts for itself is loaded once.
         checkpoints.append(open_checkpoint(str(draft)))
-        if tokenizer is None:
+        # A random model's byte tokenizer is only a stand-in for the one that is named.
+        if tokenizer is None or not any(c.name.startswith("random:") for c in checkpoints):
             require_same_tokenizer(*checkpoints)
-    text = checkpoints[0].open_tokenizer() if tokenizer is None else load_tokenizer(str(tokenizer))
+    for_encoder = isinstance(checkpoints[0].config, T5Config)
+    text = (
+        checkpoints[0].open_tokenizer()
+        if tokenizer is None
+        else load_tokenizer(str(tokenizer), for_encoder)
+    )
     models = load_models(checkpoints if k else checkpoints[:1], dtype, kernel)
 
     speculates = k > 0 and draft not in (None, "none")

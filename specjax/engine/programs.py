@@ -10,7 +10,9 @@ import jax
 import numpy as np
 
 from specjax import core, machine
+from specjax.checkpoints.fill import weight_bytes
 from specjax.core import Drafter, Model, State, Verifier
+from specjax.errors import InputError
 
 logger = logging.getLogger(__name__)
 
@@ -21,19 +23,34 @@ class Programs:
     def __init__(self, target: Model, drafter: Drafter | None, verifier: Verifier) -> None:
         self._weights, structure = jax.tree.flatten((target, drafter))
         self._start, self._run = _jit_start(structure), _jit_run(structure, verifier)
+        self._round_bytes = 3 * 4 * target.vocab_size * (1 if drafter is None else drafter.size + 1)
+        self._fitting: set[tuple] = set()
 
     def start(self, *inputs: Any, max_new_tokens: int) -> State:
         """`core.start`, from the prompt on."""
+        if (shape := (inputs[0].ids.shape, max_new_tokens)) not in self._fitting:
+            self._require_room(self._start.eval_shape(self._weights, inputs, max_new_tokens))
+            self._fitting.add(shape)
         return self._start(self._weights, inputs, max_new_tokens)
 
     def run(self, state: State, max_rounds: int) -> State:
         """`core.run`. The caches are reused in place, so the old state is spent."""
         return self._run(self._weights, state, np.int32(max_rounds))
 
+    def _require_room(self, state: State) -> None:
+        """An estimate from below: the state, and a round's logits, p and q."""
+        batch, slots = state.history.tokens.ids.shape
+        needed = weight_bytes(state.replace(keys=None)) + batch * self._round_bytes
+        if needed > (free := machine.free_memory()):
+            raise InputError(
+                f"{batch} rows of up to {slots} tokens need {needed / 1e9:.1f} GB, and "
+                f"{free / 1e9:.1f} GB of memory is free; lower batch_size or max_new_tokens"
+            )
+
 
 # Cached by structure, so that engines of one shape share their programs.
 @functools.lru_cache(maxsize=32)
-def _jit_start(structure: Any) -> Callable[..., State]:
+def _jit_start(structure: Any) -> Any:
     def start(weights: list[jax.Array], inputs: tuple, max_new_tokens: int) -> State:
         target, drafter = structure.unflatten(weights)
         prompt, keys, sampling, stopping = inputs

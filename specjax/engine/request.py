@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from specjax import defaults
@@ -13,9 +14,9 @@ from specjax.errors import InputError
 
 Prompt = str | Sequence[int] | Messages
 
-# Each number's range. Beyond these, float32 would round a setting to 0 or to infinity.
+# Each number's range. Beyond these, float32 would overflow, or round different logits alike.
 _RANGES: dict[str, tuple[float, float]] = {
-    "temperature": (0, 1e6),
+    "temperature": (0, 1e3),
     "top_p": (1e-30, 1),
     "min_p": (0, 1),
     "repetition_penalty": (1e-6, 1e6),
@@ -61,6 +62,9 @@ class Settings:
         check_whole("seed", self.seed, 0, 2**63 - 1)
         check_whole("max_new_tokens", self.max_new_tokens, 0, 2**31 - 1)
 
+        if not isinstance(self.chat, bool):
+            raise InputError(f"chat must be True or False, not {self.chat!r}")
+
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
         if not (isinstance(stop, Sequence) and all(isinstance(s, str) and s for s in stop)):
             raise InputError(f"stop must be a non-empty text or a list of them, not {self.stop!r}")
@@ -88,6 +92,8 @@ class Request:
     id: str | int | None = None  # None: its place among the requests.
 
     def __post_init__(self) -> None:
+        if not isinstance(self.settings, Settings):
+            raise InputError(f"a Request's settings must be a Settings, not {self.settings!r}")
         if not is_prompt(self.prompt):
             raise InputError(
                 "a prompt must be text, a list of token ids, or a list of messages with a text "
@@ -101,7 +107,7 @@ class Request:
 def is_prompt(value: object) -> bool:
     if isinstance(value, str):
         return True
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray | jax.Array):
         value = value.tolist()
     if not isinstance(value, list | tuple) or not value:
         return False

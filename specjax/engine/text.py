@@ -22,12 +22,22 @@ class TextStream:
         self._stops = stops
         self._released = 0
         self._finished = False
-        tail = list(context[-4:])
-        self._settled = [] if _PARTIAL in self._decode(tail) else tail  # Already part of `text`.
+        self._stop_tokens = (
+            {token for text, token in tokenizer.special_tokens().items() if text in stops}
+            if stops
+            else set()
+        )
+        # Tokens whose text is out: at first the prompt's end, from the start of a character.
+        tails = (list(context[-size:]) for size in range(4, 8))
+        self._settled = next((tail for tail in tails if _PARTIAL not in self._decode(tail)), [])
         self._pending: list[int] = []  # Not yet ending on a whole character.
         self._shown = 0  # Characters of the pending tokens that are in `text`.
 
     def add(self, token: int) -> None:
+        if token in self._stop_tokens:  # A special token has no text to find a stop string in.
+            self.finish()
+            self.stopped = True
+            return
         self._pending.append(token)
         new = self._pending_text()
         whole = new.rstrip(_PARTIAL)
@@ -53,7 +63,9 @@ class TextStream:
         return chunk
 
     def _pending_text(self) -> str:
-        return self._decode([*self._settled, *self._pending])[len(self._decode(self._settled)) :]
+        before, both = self._decode(self._settled), self._decode([*self._settled, *self._pending])
+        # With byte fallback, one bad byte spoils its whole run, characters that are out included.
+        return both[len(before) :] if both.startswith(before) else self._decode(self._pending)
 
     def _append(self, new: str) -> None:
         known = len(self.text)

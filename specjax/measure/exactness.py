@@ -26,10 +26,10 @@ from specjax.measure.samples import requests_or_samples
 logger = logging.getLogger(__name__)
 
 FALSE_ALARM_RATE = 1e-3  # Shared by the two statistical tests.
-# Logits closer than this share of the top one are a near-tie: two bfloat16 steps, or in float32
+# The most that rounding can excuse, as a share of the top logit: two bfloat16 steps, or in float32
 # what a few layers of summing in another order can add up to.
-BFLOAT16_TOLERANCE = 2**-6
-FLOAT32_TOLERANCE = 2**-16
+BFLOAT16_CEILING = 2**-6
+FLOAT32_CEILING = 2**-16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +39,7 @@ class GreedyResult:
     identical: int  # to plain decoding
     near_ties: int  # differing, but only where rounding can decide
     faults: int
+    tolerance: float  # The gap between logits that counts as a near-tie.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,11 +82,23 @@ def _complete(engine: Engine, requests: Sequence[Request]) -> list[Completion]:
     return completions
 
 
-def _beyond_rounding(engine: Engine, scores: Scores) -> np.ndarray:
-    """Which tokens the target could not have emitted, however a pass had been rounded."""
+def _tolerance(engine: Engine, scores: Scores, completions: Sequence[Completion]) -> float:
+    """How close two logits must be for rounding to decide between them.
+
+    The run and the replay scored the same tokens in passes of different sizes, so the gap between
+    their logprobs shows the rounding. A broken cache would widen it too, hence the ceiling.
+    """
+    logged = np.concatenate([completion.logprobs for completion in completions])
+    drift = np.nanmax(np.abs(logged - np.asarray(scores.logprob)), initial=0)
     halved = any(leaf.dtype == jnp.bfloat16 for leaf in jax.tree.leaves(engine.target))
-    tolerance = BFLOAT16_TOLERANCE if halved else FLOAT32_TOLERANCE
-    return ~(np.asarray(scores.shortfall) <= tolerance * np.maximum(np.abs(scores.top_logit), 1))
+    size = np.abs(np.asarray(scores.top_logit)).max(initial=1)
+    ceiling = size * (BFLOAT16_CEILING if halved else FLOAT32_CEILING)
+    return float(min(4 * drift + 1e-5, ceiling))
+
+
+def _impossible(scores: Scores, tolerance: float) -> int:
+    """Tokens that the target could not have emitted, however a pass had been rounded."""
+    return int(np.sum(~(np.asarray(scores.shortfall) <= tolerance)))
 
 
 def _check_greedy(engine: Engine, requests: Sequence[Request]) -> GreedyResult:
@@ -93,16 +106,19 @@ def _check_greedy(engine: Engine, requests: Sequence[Request]) -> GreedyResult:
     plain = _complete(engine.replace(drafter=None), requests)
     speculative = _complete(engine, requests)
     scores = replay(engine, engine.encode(requests), [c.tokens for c in speculative])
+    tolerance = _tolerance(engine, joined(scores), speculative)
     identical = faults = 0
     for ours, theirs, score in zip(speculative, plain, scores, strict=True):
         diverges = any(a != b for a, b in zip(ours.tokens, theirs.tokens, strict=False))
         same = ours.tokens == theirs.tokens
         # Outputs that agree as far as both go but differ in length broke a stop rule.
-        faulty = bool(_beyond_rounding(engine, score).any()) or not (same or diverges)
+        faulty = _impossible(score, tolerance) > 0 or not (same or diverges)
         identical += same and not faulty
         faults += faulty
     count = len(requests)
-    return GreedyResult(faults == 0, count, identical, count - identical - faults, faults)
+    return GreedyResult(
+        faults == 0, count, identical, count - identical - faults, faults, tolerance
+    )
 
 
 def _check_sampling(engine: Engine, requests: Sequence[Request], wanted: int) -> SamplingResult:
@@ -128,7 +144,7 @@ def _check_sampling(engine: Engine, requests: Sequence[Request], wanted: int) ->
         stats.kstest(scores.rank_mass + jitter * scores.probability, "uniform").pvalue
     )
     lean_p_value = _bernstein_bound(float(scores.lean.sum()), float(scores.lean_variance.sum()))
-    impossible = int(_beyond_rounding(engine, scores).sum())
+    impossible = _impossible(scores, _tolerance(engine, scores, completions))
     threshold = FALSE_ALARM_RATE / 2
     return SamplingResult(
         passed=impossible == 0 and min(rank_p_value, lean_p_value) >= threshold,

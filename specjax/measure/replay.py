@@ -18,6 +18,7 @@ from specjax.engine.encoding import Row
 from specjax.engine.packing import shape_of
 
 BATCH_SIZE = 8  # The least; one row at a time would waste most of each read of the weights.
+TOP_P_SLACK = 0.02  # Rounding can move top-p's edge past a token, however far below the last it is.
 
 
 class Scores(struct.PyTreeNode):
@@ -26,8 +27,9 @@ class Scores(struct.PyTreeNode):
     overlap: jax.Array  # Σ min(p, q), whose mean is α; with a lenience l, Σ min(p / l, q)
     probability: jax.Array  # p(x)
     rank_mass: jax.Array  # the mass that ranks before x, by probability and then by id
-    shortfall: jax.Array  # how far x's logit is below the lowest that p allows; 0 if p allows x
+    shortfall: jax.Array  # how far x's logit is below the lowest that the filters allow, or 0
     top_logit: jax.Array
+    logprob: jax.Array  # as a completion gives it
     lean: jax.Array  # f(x) - E_p f for f = min(1, q / p): how much the draft favours x
     lean_variance: jax.Array  # Var_p f
 
@@ -74,8 +76,11 @@ def _replay(
         logits = output.logits[:, :1]
         p = distribution(logits, state.sampling, state.history)[0][:, 0]
         q = jnp.where(rows.first(draft.length, 1)[..., None], draft.probs[:, :1], 0).sum(1)
-        logits = penalise(logits, state.sampling, state.history)[:, 0]
-        new = jax.vmap(_score, (0, 0, 0, 0, None))(p, q, logits, forced.ids[:, at], lenience)
+        relaxed = state.sampling.replace(top_p=state.sampling.top_p + TOP_P_SLACK)
+        allowed = distribution(logits, relaxed, state.history)[0][:, 0] > 0
+        penalised = penalise(logits, state.sampling, state.history)[:, 0]
+        score = jax.vmap(functools.partial(_score, lenience=lenience))
+        new = score(p, q, allowed, logits[:, 0], penalised, forced.ids[:, at])
 
         emitted = Tokens(jnp.broadcast_to(forced.ids[:, at, None], root.ids.shape), live)
         outcome = Outcome(draft, output, jnp.zeros_like(root.ids), emitted)
@@ -92,7 +97,13 @@ def _replay(
 
 
 def _score(
-    p: jax.Array, q: jax.Array, logits: jax.Array, token: jax.Array, lenience: float
+    p: jax.Array,
+    q: jax.Array,
+    allowed: jax.Array,
+    logits: jax.Array,
+    penalised: jax.Array,
+    token: jax.Array,
+    lenience: float,
 ) -> Scores:
     before = (p > p[token]) | ((p == p[token]) & (jnp.arange(p.size) < token))
     shared = jnp.minimum(p, q)
@@ -101,8 +112,9 @@ def _score(
         overlap=jnp.minimum(p / lenience, q).sum(),
         probability=p[token],
         rank_mass=jnp.where(before, p, 0).sum(),
-        shortfall=jnp.maximum(jnp.where(p > 0, logits, jnp.inf).min() - logits[token], 0),
+        shortfall=jnp.maximum(jnp.where(allowed, penalised, jnp.inf).min() - penalised[token], 0),
         top_logit=logits.max(),
+        logprob=logits[token] - jax.nn.logsumexp(logits),
         lean=favour[token],
         lean_variance=(p * favour**2).sum(),
     )

@@ -1,10 +1,13 @@
 """Prompts to measure with when the caller has none."""
 
+import logging
 from collections.abc import Sequence
 
 from specjax.engine import Engine, Request, Settings
 from specjax.engine.request import Prompt, as_requests
 from specjax.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 SENTENCES = (
     "The city council has decided to repair the old bridge before the winter.",
@@ -49,6 +52,8 @@ def sample_prompts(engine: Engine, chat: bool = False) -> Sequence[Prompt]:
 def requests_or_samples(
     engine: Engine, prompts: Sequence[Prompt | Request] | None, settings: Settings
 ) -> list[Request]:
+    if engine.drafter is None:
+        logger.warning("There is no draft, so plain decoding is compared with itself")
     prompts = [prompts] if isinstance(prompts, str | Request) else prompts
     requests = as_requests(prompts or sample_prompts(engine, settings.chat), settings)
     if not any(request.settings.max_new_tokens for request in requests):

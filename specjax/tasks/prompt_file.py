@@ -37,7 +37,7 @@ def read_requests(path: str | Path, settings: Settings) -> list[Request]:
 def to_request(record: Record, index: int, settings: Settings) -> Request:
     try:
         fields = {
-            name: value if record.typed else _parse_cell(name, value)
+            name: _whole_if_it_is(value) if record.typed else _parse_cell(name, value)
             for name, value in record.fields.items()
             if value is not None
         }
@@ -56,6 +56,11 @@ def to_request(record: Record, index: int, settings: Settings) -> Request:
         return Request(prompt, settings.replace(**{"seed": settings.seed + index, **own}), row_id)
     except InputError as error:
         raise InputError(f"{record.place}: {error}") from error
+
+
+def _whole_if_it_is(value: Any) -> Any:
+    """pandas writes 5 as 5.0 in a column that has gaps."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _parse_cell(name: str, cell: str) -> Any:

@@ -122,6 +122,11 @@ def _rows(text: str, name: str, delimiter: str, skip: int = 0) -> list[tuple[str
         rows, line = [], skip + 1
         try:
             for cells in reader:
+                if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                    raise InputError(
+                        f"{name}, line {line}: a quotation runs over tabs and lines, so this may "
+                        "be one row or several; save the file as JSON Lines or CSV"
+                    )
                 if any(cell.strip() for cell in cells):
                     rows.append((f"{name}, line {line}", cells))
                 line = skip + reader.line_num + 1

@@ -27,6 +27,9 @@ class SeqioTokenizer:
             raise InputError(f"a {type(self._inner).__name__} does not list its tokens")
         return {pieces.id_to_piece(index): index for index in range(len(pieces))}
 
+    def special_tokens(self) -> Mapping[str, int]:
+        return {}
+
     def encode(self, text: str) -> list[int]:
         return [*map(int, self._inner.encode(text)), *self._end]
 

@@ -34,6 +34,7 @@ class Wording:
     after: str = ""
     stop: tuple[str, ...] = ()
     chat: bool = False
+    shots: Sequence[Example] = ()  # Solved examples, worded alike, that come first.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,18 +56,23 @@ class Task:
         """`samples` requests in a row for each example; request i has the seed plus i.
 
         A longer source than `max_source_tokens` loses its end, and keeps the wording after it.
+        So does a shot's.
         """
         check_whole("samples", samples, 1, 10**6)
         wording, requests = self.wording, list[Request]()
         shared = settings.replace(
             stop=[*settings.stop, *wording.stop], chat=settings.chat or wording.chat
         )
-        for example in self.examples:
-            prompt = example.source
+
+        def worded(source: Prompt) -> Prompt:
             if max_source_tokens is not None:
-                prompt = _shorten(prompt, max_source_tokens, tokenizer)
-            if isinstance(prompt, str):
-                prompt = wording.before + prompt + wording.after
+                source = _shorten(source, max_source_tokens, tokenizer)
+            return wording.before + source + wording.after if isinstance(source, str) else source
+
+        solved = "".join(f"{worded(shot.source)} {shot.reference}\n\n" for shot in wording.shots)
+        for example in self.examples:
+            prompt = worded(example.source)
+            prompt = solved + prompt if isinstance(prompt, str) else prompt
             own = shared.replace(**{"seed": settings.seed + len(requests), **example.settings})
             requests += [
                 Request(prompt, own.replace(seed=own.seed + i), example.id) for i in range(samples)

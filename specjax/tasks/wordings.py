@@ -37,5 +37,4 @@ def word(phrases: Phrases | None, style: str, shots: Sequence[Example] = ()) -> 
     if style != "few_shot":
         return Wording(f"{phrases.instruction}\n\n", chat=style == "chat")
     before, after = f"{phrases.source_label}: ", f"\n{phrases.answer_label}:"
-    solved = "".join(f"{before}{shot.source}{after} {shot.reference}\n\n" for shot in shots)
-    return Wording(solved + before, after, stop=("\n\n", f"\n{phrases.source_label}:"))
+    return Wording(before, after, stop=("\n\n", f"\n{phrases.source_label}:"), shots=shots)

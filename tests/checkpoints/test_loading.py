@@ -1,11 +1,13 @@
 """Faults and layouts of folders. tests/reference checks the values against transformers."""
 
 import json
+import shutil
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import sentencepiece
 from safetensors.numpy import save_file
 
 import specjax
@@ -139,6 +141,8 @@ def test_end_tokens_come_from_the_generation_config_first(tmp_path):
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"hidden_act": "mish"}, "'mish'"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
+        ({"rope_scaling": "linear"}, "rope_scaling must be of type dict"),
+        (T5 | {"decoder_start_token_id": 99}, "99 is outside"),
         ({"hidden_size": None}, "hidden_size must be"),
         ({"intermediate_size": 32}, "calls for floats of shape"),
         ({"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
@@ -163,6 +167,7 @@ def test_a_cut_off_weights_file(tmp_path, kept):
     [
         ("nobody/no-such-model", "float32", "unknown model 'nobody/no-such-model'"),
         ("not a name", "float32", "unknown model"),
+        ("x" * 300, "float32", "unknown model"),
         ("./missing", "float32", "does not exist"),
         ("random:t5-tin", "float32", "Did you mean t5-tiny"),
         ("random:t5-tiny:x", "float32", "seed"),
@@ -199,6 +204,31 @@ def test_tokenizers_must_agree_but_vocabularies_may_be_padded(tmp_path):
         engine.generate("a", chat=True)
     with pytest.raises(InputError, match=r"tokenizers of .* differ \(id 1 is 'b' in one and 'c'"):
         specjax.load(target, save(tmp_path / "other", words="acb"), dtype="float32")
+
+
+def test_a_named_tokenizer_file_is_the_one_used_and_hides_no_mismatch(tmp_path):
+    target, other = save(tmp_path / "target", words="abc"), save(tmp_path / "other", words="acb")
+    named = shutil.copy(other / "tokenizer.json", target / "named.json")
+    assert specjax.load(target, tokenizer=named, dtype="float32").tokenizer.encode("b") == [2]
+    with pytest.raises(InputError, match="differ"):
+        specjax.load(target, other, tokenizer=named, dtype="float32")
+
+
+def test_a_lone_sentencepiece_model(tmp_path):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["a b"]),
+        model_prefix=tmp_path / "sp",
+        model_type="char",
+        minloglevel=2,
+    )
+    source, prefix = (
+        specjax.load(
+            f"random:{name}-tiny", tokenizer=tmp_path / "sp.model", dtype="float32"
+        ).tokenizer
+        for name in ("t5", "llama")
+    )
+    assert (source.encode("a")[-1], prefix.encode("a")[0]) == (2, 1)
+    assert source.decode([*source.encode("b a"), 200]) == "b a"
 
 
 def test_without_a_tokenizer_only_ids_are_taken(tmp_path):

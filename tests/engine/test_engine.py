@@ -7,7 +7,7 @@ from specjax import Engine, InputError, Request, Settings
 from specjax.checkpoints import ByteTokenizer
 from specjax.core import Origin
 from specjax.engine.packing import bucket
-from tests.toys import drafting, random_toy, reciting
+from tests.toys import drafting, random_toy, reciting, tiny
 
 
 def sampler(**changes):
@@ -134,6 +134,7 @@ def test_chat_wraps_text_and_takes_messages():
         ("x", {"seed": -1}, "seed"),
         ("x", {"max_new_tokens": True}, "max_new_tokens"),
         ("x", {"stop": ""}, "stop"),
+        ("x", {"chat": "false"}, "chat"),
         ("x", {"temprature": 1}, "unknown setting 'temprature'"),
     ],
     ids=lambda value: str(value)[:20].encode("ascii", "replace").decode(),
@@ -143,6 +144,19 @@ def test_bad_input_is_refused_before_anything_runs(monkeypatch, prompt, settings
     monkeypatch.setattr(Engine, "begin", lambda *_: pytest.fail("a batch was started"))
     with pytest.raises(InputError, match=message):
         engine.generate(["fine", prompt], **settings)
+
+
+@pytest.mark.parametrize("prompt", [None, 5, {"role": "user", "content": "hi"}])
+def test_what_is_no_prompt_is_not_taken_for_a_list_of_them(prompt):
+    with pytest.raises(InputError, match="a prompt must be"):
+        reciting("").generate(prompt)
+
+
+def test_a_batch_beyond_memory_is_refused_before_compiling(monkeypatch):
+    monkeypatch.setattr("specjax.machine.free_memory", lambda: 10**6)
+    engine = specjax.Engine(tiny("llama"), batch_size=64)
+    with pytest.raises(InputError, match="lower batch_size or max_new_tokens"):
+        engine.generate([jax.numpy.array([5, 6])] * 64, max_new_tokens=4000)
 
 
 def test_k_of_zero_is_plain_decoding():

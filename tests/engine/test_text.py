@@ -1,5 +1,6 @@
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import decoders
 
 from specjax.checkpoints import ByteTokenizer
 from specjax.engine.text import TextStream
@@ -10,6 +11,9 @@ class Pieces:
 
     def __init__(self, *pieces):
         self.pieces = pieces
+
+    def special_tokens(self):
+        return {"<mark>": self.pieces.index(b"")} if b"" in self.pieces else {}
 
     def decode(self, ids):
         return b"".join(self.pieces[i] for i in ids).decode(errors="replace").removeprefix(" ")
@@ -42,6 +46,33 @@ def test_the_stop_string_completed_first_wins_even_before_half_a_character():
 
 def test_a_continuation_keeps_its_leading_space():
     assert feed(TextStream(Pieces(b" one", b" two", b""), context=[0]), [2, 1]) == " two"
+
+
+def test_a_special_token_can_be_a_stop_string():
+    stream = TextStream(Pieces(b"a<", b""), ["<mark>"])
+    assert (feed(stream, [0]), feed(stream, [1]), stream.stopped) == ("a", "<", True)
+
+
+class ByteFallback:
+    """Llama 2's and Mistral's decoder: ids below 256 are bytes, and 256 is a word."""
+
+    def decode(self, ids):
+        steps = [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1, 0),
+        ]
+        return decoders.Sequence(steps).decode(
+            [f"<0x{i:02X}>" if i < 256 else "▁there" for i in ids]
+        )
+
+
+def test_byte_fallback_keeps_spaces_and_finished_characters():
+    stream = TextStream(ByteFallback(), context=[256, *"🙂.".encode()])
+    assert feed(stream, [256, *"🙂🙂".encode()[:6]]) == " there🙂"
+    stream.finish()
+    assert stream.release() == "\ufffd" * 2
 
 
 @given(

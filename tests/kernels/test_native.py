@@ -1,5 +1,7 @@
 """The native kernels against XLA and NumPy. test_builds.py runs these on other builds too."""
 
+import concurrent.futures
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -52,6 +54,14 @@ def test_a_rows_result_does_not_depend_on_its_neighbours(library):
         np.testing.assert_array_equal(
             jit_matmul(np.where(kept, x, 0), packed, 500), np.where(kept, whole, 0)
         )
+
+
+def test_callers_on_several_threads_share_the_pool(library):
+    x, packed = normal(3, 512), pack(normal(2048, 512, dtype=jnp.bfloat16), library.panel_width)
+    expected = np.asarray(jit_matmul(x, packed, 2048))
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        for result in threads.map(lambda _: np.asarray(jit_matmul(x, packed, 2048)), range(200)):
+            np.testing.assert_array_equal(result, expected)
 
 
 def test_logits_keep_differences_that_bfloat16_would_lose(library):

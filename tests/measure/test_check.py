@@ -1,3 +1,5 @@
+import types
+
 import numpy as np
 import pytest
 
@@ -44,11 +46,18 @@ def test_accepting_everything_fails_every_test():
     assert report.sampling.rank_p_value < 1e-6
 
 
-def test_a_near_tie_is_excused_in_bfloat16_only_and_a_fault_never():
-    zeros = dict.fromkeys(Scores.__dataclass_fields__, np.zeros(3))
-    scores = Scores(
-        **zeros | {"shortfall": np.array([0, 0.125, 1.0]), "top_logit": np.full(3, 20.0)}
-    )
-    for dtype, expected in [("bfloat16", [False, False, True]), ("float32", [False, True, True])]:
-        engine = Engine(toys.tiny("llama", dtype, "xla"))
-        assert exactness._beyond_rounding(engine, scores).tolist() == expected
+@pytest.mark.parametrize(
+    ("dtype", "top_logit", "drift", "impossible"),
+    [
+        ("bfloat16", 20, 0.04, 1),  # A near-tie is excused.
+        ("bfloat16", -100, 0.0, 2),  # Not if the passes agree, however large the logits.
+        ("bfloat16", 20, 5.0, 1),  # A broken cache does not excuse a fault.
+        ("float32", 20, 0.04, 2),
+    ],
+)
+def test_only_rounding_that_was_seen_excuses_a_token(dtype, top_logit, drift, impossible):
+    scores = Scores(**dict.fromkeys(Scores.__dataclass_fields__, np.zeros(3)))
+    scores = scores.replace(shortfall=np.array([0, 0.125, 1.0]), top_logit=np.full(3, top_logit))
+    run = [types.SimpleNamespace(logprobs=[0, -drift, 0])]
+    tolerance = exactness._tolerance(Engine(toys.tiny("llama", dtype, "xla")), scores, run)
+    assert exactness._impossible(scores, tolerance) == impossible

@@ -9,7 +9,7 @@ EXPECTED = [
 ]
 ROWS = [
     r'{"id": "a", "prompt": " Grüße, \"du\"\nzwei ", "temperature": 0.5, "stop": ["."]}',
-    '{"source": "b", "seed": 3, "top_k": null, "target": "ignored"}',
+    '{"source": "b", "seed": 3.0, "top_k": null, "target": "ignored"}',
 ]
 TABLE = (
     "ID{0}Prompt{0}Temperature{0}stop{0}seed\n"
@@ -62,6 +62,7 @@ def test_a_misspelt_setting_is_pointed_out(tmp_path, caplog):
         ("a.csv", "prompt\na, b", "line 2: 2 cells under 1 columns"),
         ("a.csv", 'prompt\n"a\nb', "line 2: bad quoting"),
         ("a.csv", "prompt;seed\na;1,000", "seed must be a whole number"),
+        ("a.tsv", 'id\tprompt\n1\t"Hello\n2\tsays he"', "line 2: a quotation runs over"),
         ("a.csv", "text\na", "no header row"),
         ("a.txt", "\n \n", "no rows"),
         ("a.txt", b"\xc3\xa9\n\xff", "line 2: not valid text"),

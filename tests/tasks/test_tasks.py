@@ -81,6 +81,9 @@ def test_a_long_source_is_cut_and_its_wording_kept(data):
         "Article: It rains a lot today.\nSummary:",
     ]
     assert [r.settings.seed for r in requests] == [5, 6, 7, 8]
+    task = load_task("wmt_ende", "few_shot", data_dir=data)
+    request = task.requests(Settings(), tokenizer=ByteTokenizer(), max_source_tokens=2)[0]
+    assert request.prompt == "English: Ye\nGerman: Ja.\n\nEnglish: Th\nGerman:"
 
 
 def test_a_sample_is_even_over_categories_and_nested(data):
