@@ -1,0 +1,30 @@
+"""The pairs that stand in for Chinchilla, whose weights are not public."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from configs.common import draft, study
+
+SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
+PAPER_K = 4
+FIGURE_1_KS = (1, 2, 3, 4, 5, 6, 7)
+
+
+def on_cpu(task: ConfigDict, ks: tuple[int, ...], **fields: Any) -> ConfigDict:
+    drafts = {
+        "small": draft(SMOL.format("135M"), ks),
+        "medium": draft(SMOL.format("360M"), (PAPER_K,)),
+    }
+    return study(SMOL.format("1.7B"), drafts, task, **fields)
+
+
+def open_70b(task: ConfigDict, **fields: Any) -> ConfigDict:
+    drafts = {"small": draft("meta-llama/Llama-3.2-1B", FIGURE_1_KS)}
+    return study("meta-llama/Llama-3.1-70B", drafts, task, **fields)
+
+
+def chinchilla_shapes(task: ConfigDict, alpha: float, **fields: Any) -> ConfigDict:
+    """SIMULATED: random weights, at the acceptance rate that the paper's timings imply."""
+    drafts = {"small": draft("random:chinchilla-4b", FIGURE_1_KS)}
+    return study("random:chinchilla-70b", drafts, task, simulated_alpha=alpha, timed=20, **fields)

@@ -1,0 +1,33 @@
+"""Table 1 and Figure 1 of Chen et al.: HumanEval, with nucleus 0.95 at temperature 0.8.
+
+    python -m experiments.run --config configs/chen_humaneval.py:cpu --workdir DIR
+
+Scoring RUNS GENERATED CODE (see docs/tasks.md); `--config.run_code=False` turns that off.
+"""
+
+from ml_collections import ConfigDict
+
+from configs import chen
+from configs.common import experiment, pick, task, tiny_study
+
+SAMPLING = {"temperatures": (0.8,), "top_p": 0.95}
+
+
+def get_config(preset: str = "") -> ConfigDict:
+    problems = task("humaneval")
+    studies = pick(
+        preset,
+        tiny={"llama": tiny_study("llama", problems, samples=2, **SAMPLING)},
+        cpu={
+            "smollm2": chen.on_cpu(
+                problems, (2, 4, 6), max_new_tokens=512, timed=10, scored=164, **SAMPLING
+            )
+        },
+        tpu={
+            "llama": chen.open_70b(
+                problems, max_new_tokens=512, timed=164, scored=164, samples=100, **SAMPLING
+            ),
+            "simulated": chen.chinchilla_shapes(problems, 0.85, **SAMPLING),
+        },
+    )
+    return experiment("chen_humaneval", preset, studies, run_code=True)

@@ -1,0 +1,29 @@
+"""Table 1 and Figure 1 of Chen et al.: XSum, one-shot, greedy and with nucleus 0.8.
+
+python -m experiments.run --config configs/chen_xsum.py:cpu --workdir DIR
+"""
+
+from ml_collections import ConfigDict
+
+from configs import chen
+from configs.common import experiment, pick, task, tiny_study
+
+SAMPLING = {"temperatures": (0.0, 1.0), "top_p": 0.8}
+
+
+def get_config(preset: str = "") -> ConfigDict:
+    def xsum(max_source_tokens: int) -> ConfigDict:
+        return task("xsum", "few_shot", shots=1, max_source_tokens=max_source_tokens)
+
+    studies = pick(
+        preset,
+        tiny={
+            "simulated": tiny_study("llama", xsum(24), simulated_alpha=0.7, scored=0, **SAMPLING)
+        },
+        cpu={"smollm2": chen.on_cpu(xsum(192), (2, 4, 6), timed=10, scored=50, **SAMPLING)},
+        tpu={
+            "llama": chen.open_70b(xsum(1024), timed=100, scored=1000, **SAMPLING),
+            "simulated": chen.chinchilla_shapes(xsum(700), 0.71, temperatures=(1.0,), top_p=0.8),
+        },
+    )
+    return experiment("chen_xsum", preset, studies)

@@ -1,0 +1,95 @@
+"""The fields that every config has, with their defaults. docs/experiments.md explains them."""
+
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from specjax.errors import InputError
+
+PRESETS = ("tiny", "cpu", "tpu")
+HERE = Path(__file__).parent
+
+
+def _with_defaults(defaults: dict[str, Any], fields: dict[str, Any]) -> ConfigDict:
+    if unknown := fields.keys() - defaults.keys():
+        raise InputError(
+            f"unknown config field {min(unknown)!r}; the fields are {', '.join(defaults)}"
+        )
+    return ConfigDict(defaults | fields)
+
+
+def pick(preset: str, **by_preset: Any) -> Any:
+    if preset not in PRESETS:
+        raise InputError(f"give FILE.py:PRESET, with one of {', '.join(PRESETS)}; not {preset!r}")
+    return by_preset[preset]
+
+
+def task(name: str, style: str = "plain", **fields: Any) -> ConfigDict:
+    defaults = {
+        "split": "test",
+        "shots": 1,
+        "max_source_tokens": 0,
+        "home": "",
+        "metric": "",
+        "module": "",
+    }
+    return _with_defaults({"name": name, "style": style, **defaults}, fields)
+
+
+def draft(
+    model: str, ks: tuple[int, ...] = (), sampled_ks: tuple[int, ...] = (), layers: int = 0
+) -> ConfigDict:
+    return ConfigDict({"model": model, "layers": layers, "ks": ks, "sampled_ks": sampled_ks})
+
+
+def study(
+    target: str, drafts: dict[str, ConfigDict], task: ConfigDict, **fields: Any
+) -> ConfigDict:
+    defaults = {
+        "temperatures": (0.0,),
+        "top_p": 1.0,
+        "top_k": 0,
+        "max_new_tokens": 128,
+        "batch_sizes": (1,),
+        "timed": 0,
+        "scored": 0,
+        "samples": 1,
+        "score_speculative": True,
+        "leniences": (),
+        "simulated_alpha": 0.0,
+    }
+    return _with_defaults({"target": target, "drafts": drafts, "task": task, **defaults}, fields)
+
+
+def experiment(
+    name: str, preset: str, studies: dict[str, ConfigDict], run_code: bool = False
+) -> ConfigDict:
+    return ConfigDict(
+        {
+            "name": name,
+            "preset": preset,
+            "studies": studies,
+            "only": "",
+            "data_dir": str(HERE / "tiny_data") if preset == "tiny" else "",
+            "dtype": "bfloat16",
+            "kernel": "auto",
+            "verifier": "token",  # Algorithm 1, whatever the library's default may be.
+            "seed": 0,
+            "scoring_batch_size": 2 if preset == "tiny" else 8,
+            "ngram_examples": 20_000,
+            "run_code": run_code,
+        }
+    )
+
+
+def tiny_study(family: str, task: ConfigDict, **fields: Any) -> ConfigDict:
+    """Random models rarely agree, so the draft is the target's own first layer."""
+    target = f"random:{family}-tiny"
+    sizes: dict[str, Any] = {
+        "drafts": {"small": draft(target, (2,), layers=1)},
+        "max_new_tokens": 8,
+        "timed": 2,
+        "scored": 2,
+    }
+    return study(target, task=task, **sizes | fields)

@@ -1,0 +1,38 @@
+"""What Leviathan et al.'s two tasks share: T5 drafts of three sizes, at temperatures 0 and 1."""
+
+from ml_collections import ConfigDict
+
+from configs.common import draft, experiment, pick, study, task, tiny_study
+from experiments.published import LEVIATHAN
+
+T5, FLAN = "google-t5/t5-", "google/flan-t5-"
+CPU_K = 3  # On a CPU the verifying pass grows with K, so the paper's γ would not pay.
+
+
+def tables_2_and_4(
+    name: str, preset: str, data: str, max_source_tokens: int, timed: int, scored: int
+) -> ConfigDict:
+    """`timed` and `scored` are the `cpu` preset's."""
+
+    def family(prefix: str, style: str, target: str, drafts: dict, **sizes: int) -> ConfigDict:
+        worded = task(data, style, max_source_tokens=max_source_tokens)
+        return study(prefix + target, drafts, worded, temperatures=(0.0, 1.0), **sizes)
+
+    def on_cpu(prefix: str, style: str) -> ConfigDict:
+        drafts = {size: draft(prefix + size, (CPU_K,)) for size in ("small", "base")}
+        return family(prefix, style, "large", drafts, timed=timed, scored=scored)
+
+    gamma = {cell: (row.k,) for cell, row in LEVIATHAN[name].items()}
+    papers = {
+        size: draft(FLAN + size, gamma[size, 0.0], gamma[size, 1.0])
+        for size in ("small", "base", "large")
+    }
+    studies = pick(
+        preset,
+        tiny={
+            "t5": tiny_study("t5", task(data, "t5", max_source_tokens=24), temperatures=(0.0, 1.0))
+        },
+        cpu={"t5": on_cpu(T5, "t5"), "flan": on_cpu(FLAN, "flan")},
+        tpu={"xxl": family(FLAN, "flan", "xxl", papers, timed=200, scored=500)},
+    )
+    return experiment(name, preset, studies)

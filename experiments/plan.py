@@ -1,0 +1,89 @@
+"""Checks a config and lists its cells, without loading anything."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Literal
+
+from ml_collections import ConfigDict
+
+from specjax import InputError, Settings
+from specjax.core.lossy import Lenient, Simulated
+from specjax.engine.engine import MAX_BATCH_SIZE
+from specjax.engine.loading import MAX_K
+from specjax.engine.request import check_whole
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """The unit of work that is saved whole or not at all."""
+
+    # "plain": the target's outputs and score. "quality": a draft's α along those, and its score.
+    kind: Literal["timing", "plain", "quality"]
+    study: str
+    temperature: float
+    draft: str = ""
+    batch_size: int = 0
+
+    @property
+    def name(self) -> str:
+        batch = f"b{self.batch_size}" if self.batch_size else ""
+        return "-".join(
+            filter(None, [self.study, self.kind, self.draft, f"t{self.temperature:g}", batch])
+        )
+
+
+def ks_of(draft: ConfigDict, temperature: float) -> tuple[int, ...]:
+    return tuple(draft.sampled_ks if temperature and draft.sampled_ks else draft.ks)
+
+
+def settings_of(config: ConfigDict, study: ConfigDict, temperature: float) -> Settings:
+    return Settings(
+        temperature=temperature,
+        top_p=study.top_p,
+        top_k=study.top_k,
+        max_new_tokens=study.max_new_tokens,
+        seed=config.seed,
+        end_tokens=() if study.simulated_alpha else None,  # Random weights end at random.
+    )
+
+
+def plan(config: ConfigDict) -> list[Cell]:
+    check_whole("scoring_batch_size", config.scoring_batch_size, 1, MAX_BATCH_SIZE)
+    cells: list[Cell] = []
+    for name, study in config.studies.items():
+        try:
+            _check(config, study)
+        except InputError as error:
+            raise InputError(f"study {name!r}: {error}") from error
+        cells += _cells(name, study)
+    return list(dict.fromkeys(cells))
+
+
+def _check(config: ConfigDict, study: ConfigDict) -> None:
+    for name, low in [("timed", 0), ("scored", 0), ("samples", 1), ("max_new_tokens", 1)]:
+        check_whole(name, study[name], low, 10**7)
+    for batch_size in study.batch_sizes:
+        check_whole(
+            "a batch size", batch_size, 1, min(MAX_BATCH_SIZE, study.timed or MAX_BATCH_SIZE)
+        )
+    for temperature in study.temperatures:
+        settings_of(config, study, temperature)
+    for draft in study.drafts.values():
+        for k in (*draft.ks, *draft.sampled_ks):
+            check_whole("k", k, 1, MAX_K)
+    for lenience in study.leniences:
+        Lenient(lenience)
+    if Simulated(study.simulated_alpha).alpha and study.scored:
+        raise InputError("simulated acceptance gives no text worth scoring; set scored to 0")
+
+
+def _cells(name: str, study: ConfigDict) -> Iterator[Cell]:
+    for temperature in map(float, study.temperatures):
+        for label, draft in study.drafts.items():
+            if study.timed and ks_of(draft, temperature):
+                yield from (
+                    Cell("timing", name, temperature, label, size) for size in study.batch_sizes
+                )
+        if study.scored:
+            yield Cell("plain", name, temperature)
+            yield from (Cell("quality", name, temperature, label) for label in study.drafts)

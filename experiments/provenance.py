@@ -1,0 +1,34 @@
+"""What a result was measured with."""
+
+import importlib.metadata
+import platform
+import subprocess
+from pathlib import Path
+
+from experiments.materials import Materials
+from experiments.workdir import Json
+from specjax import machine
+from specjax.kernels import describe_kernel
+
+
+def _commit() -> str | None:
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        result = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+    except OSError:
+        return None
+    return result.stdout.strip() or None
+
+
+def provenance(materials: Materials) -> Json:
+    packages = ("specjax", "jax", "jaxlib", "flax", "transformers", "sacrebleu", "rouge-score")
+    return {
+        "commit": _commit(),
+        "versions": {"python": platform.python_version()}
+        | {p: importlib.metadata.version(p) for p in packages},
+        "revisions": {
+            name: checkpoint.revision for name, checkpoint in materials.checkpoints.items()
+        },
+        "hardware": machine.describe_hardware(),
+        "kernel": describe_kernel(materials.plain.target),
+    }

@@ -1,0 +1,74 @@
+"""The papers' own figures, by config name, to print beside ours."""
+
+from typing import NamedTuple
+
+
+class Timed(NamedTuple):
+    k: int
+    alpha: float
+    c: float
+    expected: float
+    measured: float
+
+
+# Leviathan, Kalman and Matias (arXiv 2211.17192), Tables 2 and 4, by draft and temperature.
+LEVIATHAN = {
+    "leviathan_ende": {
+        ("small", 0.0): Timed(7, 0.75, 0.02, 3.2, 3.4),
+        ("base", 0.0): Timed(7, 0.80, 0.04, 3.3, 2.8),
+        ("large", 0.0): Timed(7, 0.82, 0.11, 2.5, 1.7),
+        ("small", 1.0): Timed(7, 0.62, 0.02, 2.3, 2.6),
+        ("base", 1.0): Timed(5, 0.68, 0.04, 2.4, 2.4),
+        ("large", 1.0): Timed(3, 0.71, 0.11, 2.0, 1.4),
+    },
+    "leviathan_cnndm": {
+        ("small", 0.0): Timed(5, 0.65, 0.02, 2.4, 3.1),
+        ("base", 0.0): Timed(5, 0.73, 0.04, 2.6, 3.0),
+        ("large", 0.0): Timed(3, 0.74, 0.11, 2.0, 2.2),
+        ("small", 1.0): Timed(5, 0.53, 0.02, 1.9, 2.3),
+        ("base", 1.0): Timed(3, 0.55, 0.04, 1.8, 2.2),
+        ("large", 1.0): Timed(3, 0.56, 0.11, 1.6, 1.7),
+    },
+}
+# Table 3's n-gram drafts: α at temperatures 0 and 1.
+_NGRAM_ALPHA = {
+    ("ende", "unigram"): (0.08, 0.07),
+    ("ende", "bigram"): (0.20, 0.19),
+    ("cnndm", "unigram"): (0.13, 0.08),
+    ("cnndm", "bigram"): (0.23, 0.16),
+}
+# Table 5: α on EnDe at temperature 1, by lenience.
+LENIENT_ALPHA = {
+    "unigram": {0.5: 0.10, 0.3: 0.11, 0.1: 0.16},
+    "bigram": {0.5: 0.23, 0.3: 0.25, 0.1: 0.32},
+    "small": {0.5: 0.71, 0.3: 0.76, 0.1: 0.84},
+    "base": {0.5: 0.80, 0.3: 0.83, 0.1: 0.90},
+}
+
+
+def alpha(config: str, study: str, draft: str, temperature: float) -> float | None:
+    if config == "leviathan_alpha":
+        if (study, draft) in _NGRAM_ALPHA and temperature in (0, 1):
+            return _NGRAM_ALPHA[study, draft][int(temperature)]
+        config = f"leviathan_{study}"
+    row = LEVIATHAN.get(config, {}).get((draft, temperature))
+    return None if row is None else row.alpha
+
+
+class Chinchilla(NamedTuple):
+    metric: str
+    plain_score: float
+    speculative_score: float
+    plain_ms: float
+    speculative_ms: float
+    speedup: float  # As printed; for XSum with nucleus sampling the times give 1.875.
+
+
+# Chen et al. (arXiv 2302.01318), Table 1, at K = 4, by temperature.
+CHEN = {
+    "chen_xsum": {
+        1.0: Chinchilla("rouge2", 11.2, 11.4, 14.1, 7.52, 1.92),
+        0.0: Chinchilla("rouge2", 15.7, 15.6, 14.1, 7.00, 2.01),
+    },
+    "chen_humaneval": {0.8: Chinchilla("pass@100", 45.1, 47.0, 14.1, 5.73, 2.46)},
+}

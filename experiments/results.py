@@ -1,0 +1,43 @@
+"""A summary: the figures of a work folder's finished cells, with no text from any data set."""
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+
+from experiments import workdir
+from experiments.workdir import Json
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    config: Json
+    provenance: list[Json]  # More than one if cells were run on different machines or commits.
+    timing: list[Json]
+    plain: list[Json]
+    quality: list[Json]
+    cells_missing: int
+
+    @classmethod
+    def load(cls, folder: str | Path) -> "Summary":
+        return cls(**workdir.load(Path(folder, "summary.json")))
+
+    def quality_of(self, row: Json) -> Json:
+        """The α and score that go with a timing; empty if they were not measured."""
+        return _match(self.quality, row, "study", "draft", "temperature")
+
+    def plain_of(self, row: Json) -> Json:
+        return _match(self.plain, row, "study", "temperature")
+
+    def alpha_of(self, row: Json) -> float | None:
+        return row.get("simulated_alpha") or self.quality_of(row).get("alpha", {}).get("value")
+
+
+def _match(rows: Iterable[Json], like: Json, *keys: str) -> Json:
+    return next((row for row in rows if all(row[key] == like[key] for key in keys)), {})
+
+
+def grouped(rows: Iterable[Json], *keys: str) -> dict[tuple, list[Json]]:
+    groups: dict[tuple, list[Json]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row[key] for key in keys), []).append(row)
+    return groups

@@ -1,0 +1,161 @@
+"""A summary as Markdown, with the published figures beside ours."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from experiments import published
+from experiments.results import Summary, grouped
+from experiments.workdir import Json
+from specjax import theory
+
+
+def markdown(summary: Summary) -> str:
+    config = summary.config
+    machines = dict.fromkeys(f"{p['hardware']}, {p['kernel']}" for p in summary.provenance)
+    parts = [
+        f"# {_text(config['name'])} ({_text(config['preset'])})",
+        f"Measured in {config['dtype']} on {_text('; '.join(machines))}. "
+        "Brackets hold 95% intervals over prompts. Speed-ups leave out prefill.",
+        f"**Unfinished: {summary.cells_missing} cells are missing.**"
+        if summary.cells_missing
+        else "",
+        _table("Studies", [_study(name, study) for name, study in config["studies"].items()]),
+        _table("Speed", [_speed(summary, row) for row in summary.timing]),
+        _table("Where speculation stops paying", _break_even(summary)),
+        _table("Acceptance", [_acceptance(summary, row) for row in summary.quality]),
+        _table("Acceptance by category", _by_category(summary)),
+        _table("Acceptance with lenience (LOSSY)", _lenient(summary)),
+        _table("Scores", [line for row in summary.plain for line in _scores(summary, row)]),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):  # A value with its interval.
+        low, high = value["interval"] or (None, None)
+        return _text(value["value"]) + ("" if low is None else f" ({low:.2f} to {high:.2f})")
+    if isinstance(value, float):
+        return f"{value:.2f}"
+    return (
+        "" if value is None else re.sub(r"([\\|*`<\[]|\b_)", r"\\\1", " ".join(str(value).split()))
+    )
+
+
+def _table(title: str, rows: Sequence[Json]) -> str:
+    names = dict.fromkeys(name for row in rows for name, value in row.items() if value is not None)
+    lines = [
+        list(names),
+        ["---"] * len(names),
+        *([_text(row.get(n)) for n in names] for row in rows),
+    ]
+    return (
+        f"## {title}\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
+    )
+
+
+def _which(row: Json) -> Json:
+    study = row["study"] + (" (SIMULATED)" if row.get("simulated_alpha") else "")
+    return {"Study": study, "Draft": row.get("draft"), "Temperature": f"{row['temperature']:g}"}
+
+
+def _study(name: str, study: Json) -> Json:
+    drafts = (
+        f"{label}: {draft['model']}"
+        + (f", first {draft['layers']} layers" if draft["layers"] else "")
+        for label, draft in study["drafts"].items()
+    )
+    return {
+        "Study": name,
+        "Target": study["target"],
+        "Drafts": "; ".join(drafts),
+        "Task": study["task"]["name"],
+    }
+
+
+def _speed(summary: Summary, row: Json) -> Json:
+    alpha, name = summary.alpha_of(row), summary.config["name"]
+    line = _which(row) | {
+        "Batch": row["batch_size"],
+        "K": row["k"],
+        "n": row["prompts"],
+        "α": alpha,
+        "c": f"{row['c']:.3f}",
+        "Verifying pass": row["verify_cost"],
+        "Tokens per round": row["tokens_per_round"],
+        "Plain ms per token": row["plain"]["ms_per_token"],
+        "Speculative ms per token": row["speculative"]["ms_per_token"],
+        "Theorem 3.8": None if alpha is None else float(theory.speedup(alpha, row["k"], row["c"])),
+        "From pass costs": row["predicted_speedup"],
+        "Measured": {"value": row["speedup"], "interval": row["speedup_interval"]},
+    }
+    if paper := published.LEVIATHAN.get(name, {}).get((row["draft"], row["temperature"])):
+        line["Paper: γ, α, c"] = f"{paper.k}, {paper.alpha:.2f}, {paper.c:.2f}"
+        line["Paper: expected, measured"] = f"{paper.expected}, {paper.measured}"
+    if (chen := published.CHEN.get(name, {}).get(row["temperature"])) and row["k"] == 4:
+        line["Paper: ms per token"] = f"{chen.plain_ms} to {chen.speculative_ms}"
+        line["Paper: speed-up"] = chen.speedup
+    return line
+
+
+def _break_even(summary: Summary) -> list[Json]:
+    lines = []
+    for rows in grouped(summary.timing, "study", "draft", "temperature", "k").values():
+        if len(rows) > 1:
+            losing = min((row["batch_size"] for row in rows if row["speedup"] <= 1), default=None)
+            largest = max(row["batch_size"] for row in rows)
+            lines.append(
+                _which(rows[0]) | {"K": rows[0]["k"], "Batch": losing or f"above {largest}"}
+            )
+    return lines
+
+
+def _acceptance(summary: Summary, row: Json) -> Json:
+    paper = published.alpha(summary.config["name"], row["study"], row["draft"], row["temperature"])
+    return _which(row) | {
+        "n": row["examples"],
+        "Tokens": row["tokens"],
+        "α": row["alpha"],
+        "Paper": paper,
+    }
+
+
+def _by_category(summary: Summary) -> list[Json]:
+    return [
+        _which(row) | {"Category": category, "α": alpha}
+        for row in summary.quality
+        for category, alpha in row["alpha_by_category"].items()
+    ]
+
+
+def _lenient(summary: Summary) -> list[Json]:
+    def paper(row: Json, lenience: str) -> float | None:
+        setting = (summary.config["name"], row["study"], row["temperature"])
+        table = published.LENIENT_ALPHA if setting == ("leviathan_alpha", "ende", 1) else {}
+        return table.get(row["draft"], {}).get(float(lenience))
+
+    return [
+        _which(row) | {"Lenience": lenience, "α": alpha, "Paper": paper(row, lenience)}
+        for row in summary.quality
+        for lenience, alpha in row["lossy_alpha"].items()
+    ]
+
+
+def _scores(summary: Summary, plain: Json) -> list[Json]:
+    paper = published.CHEN.get(summary.config["name"], {}).get(plain["temperature"])
+    drafts = [row for row in summary.quality if "scores" in row and summary.plain_of(row) is plain]
+    return [
+        _which(row)
+        | {
+            "n": plain["examples"],
+            "Metric": metric,
+            "Plain": score,
+            "Speculative": None if row is plain else row["scores"][metric],
+            "Identical outputs": row.get("identical"),
+            "Paper": f"{paper.metric}: {paper.plain_score}, {paper.speculative_score}"
+            if paper and paper.metric[:6] == metric[:6]
+            else None,
+        }
+        for row in drafts or [plain]
+        for metric, score in plain["scores"].items()
+    ]

@@ -1,0 +1,175 @@
+import importlib
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+pytest.importorskip("ml_collections")
+
+from experiments import plots, runner, workdir
+from experiments.plan import ks_of, plan
+from experiments.results import Summary
+from experiments.run import main
+from specjax import InputError
+
+ROOT = Path(__file__).parents[2]
+NAMES = [
+    "leviathan_ende",
+    "leviathan_cnndm",
+    "leviathan_alpha",
+    "chen_xsum",
+    "chen_humaneval",
+    "sweep",
+]
+
+
+def get(name, preset):
+    return importlib.import_module(f"configs.{name}").get_config(preset)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("preset", ["tiny", "cpu", "tpu"])
+def test_every_preset_builds_and_pins_algorithm_1(name, preset):
+    config = get(name, preset)
+    names = [cell.name for cell in plan(config)]
+    assert len(set(names)) == len(names) > 0
+    assert config.verifier == "token"
+    for study in config.studies.values():
+        assert not study.simulated_alpha or study.target.startswith("random:")
+
+
+def test_the_tpu_presets_have_the_papers_draft_lengths():
+    for name, expected in [
+        ("leviathan_ende", [7, 7, 7, 7, 5, 3]),
+        ("leviathan_cnndm", [5, 5, 3, 5, 3, 3]),
+    ]:
+        drafts = get(name, "tpu").studies.xxl.drafts
+        sizes = ("small", "base", "large")
+        assert [k for t in (0, 1) for size in sizes for k in ks_of(drafts[size], t)] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("leviathan_ende", ["Theorem 3.8", "bleu", "7, 0.75, 0.02"]),
+        ("leviathan_cnndm", ["rouge2", "2.4, 3.1"]),
+        ("leviathan_alpha", ["bigram", "LOSSY"]),
+        ("chen_xsum", ["SIMULATED"]),
+        ("chen_humaneval", ["pass@1"]),
+        ("sweep", ["bigram"]),
+    ],
+)
+def test_every_tiny_preset_runs(tmp_path, capsys, name, expected):
+    main(["run", "--config", f"{ROOT}/configs/{name}.py:tiny", "--workdir", str(tmp_path)])
+    table, summary = (tmp_path / "results.md").read_text(), Summary.load(tmp_path)
+    assert table == capsys.readouterr().out
+    assert all(text in table for text in expected), table
+    assert summary.cells_missing == 0
+    assert summary.provenance[0]["versions"]["jax"]
+    assert '"text"' not in (tmp_path / "summary.json").read_text()
+    for row in summary.timing:
+        assert len(row["rounds_by_accepted"]) == row["k"] + 1
+        assert row["speedup_interval"][0] <= row["speedup_interval"][1]
+    for row in summary.quality:
+        if row["temperature"] == 0 and "scores" in row:
+            assert row["scores"] == summary.plain_of(row)["scores"]
+        assert all(one["value"] > row["alpha"]["value"] for one in row["lossy_alpha"].values())
+    assert (tmp_path / "speedup_by_k.png").exists() == (name == "sweep")
+
+
+def test_a_killed_run_resumes_and_another_config_is_refused(tmp_path):
+    command = [sys.executable, "-m", "experiments.run", "--config=configs/leviathan_alpha.py:tiny"]
+    with subprocess.Popen([*command, f"--workdir={tmp_path}"], cwd=ROOT) as child:
+        while not list(tmp_path.glob("cells/*.json")):
+            assert child.poll() is None
+            time.sleep(0.02)
+        child.kill()
+    before = {file: file.stat().st_mtime_ns for file in tmp_path.glob("cells/*.json")}
+    config = get("leviathan_alpha", "tiny")
+    assert len(before) < len(plan(config))
+    assert runner.run(config, tmp_path).cells_missing == 0
+    assert {file: file.stat().st_mtime_ns for file in before} == before
+
+    config.studies.ende.max_new_tokens = 9
+    with pytest.raises(InputError, match=r"studies\.ende\.max_new_tokens was 8 and is now 9"):
+        runner.run(config, tmp_path)
+
+
+def test_only_runs_the_cells_named_and_what_they_need(tmp_path):
+    config = get("leviathan_alpha", "tiny")
+    config.only = "bigram-t1"
+    summary = runner.run(config, tmp_path)
+    assert (len(summary.plain), len(summary.quality), summary.cells_missing) == (1, 1, 4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["sweep.py:tiny", "--config.sede=1"], "sede"),
+        (["sweep.py:tiny", "--config.studies.k.timde=1"], "timde"),
+        (["sweep.py:tiny", "--config.seed=many"], "many"),
+        (["sweep.py:tiny", "--config.studies.k.top_p=2"], "study 'k': top_p"),
+        (["sweep.py:tiny", "--config.studies.k.timed=99"], "from 1 to 2, not 99"),
+        (["sweep.py:tiny", "--config.only=nothing"], "no cell to run"),
+        (["sweep.py:huge"], "tiny, cpu, tpu"),
+        (["absent.py:tiny"], "absent"),
+    ],
+)
+def test_bad_input(tmp_path, arguments, message):
+    with pytest.raises(InputError, match=message):
+        main(
+            [
+                "run",
+                f"--config={ROOT}/configs/{arguments[0]}",
+                *arguments[1:],
+                f"--workdir={tmp_path}",
+            ]
+        )
+
+
+def test_a_folder_in_use_or_of_other_files_or_of_a_later_format_is_refused(tmp_path):
+    with workdir.Workdir(tmp_path / "busy", {}), pytest.raises(InputError, match="another run"):
+        workdir.Workdir(tmp_path / "busy", {}).__enter__()
+    with pytest.raises(InputError, match="holds other files"):
+        workdir.Workdir(tmp_path, {}).__enter__()
+    (tmp_path / "summary.json").write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(InputError, match="format version 2"):
+        Summary.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("plot", "field", "values"),
+    [
+        ("speedup_by_k", "k", [1, 4]),
+        ("speedup_by_temperature", "temperature", [0.0, 1.0]),
+        ("speedup_by_batch_size", "batch_size", [1, 8]),
+        ("speedup_by_draft_size", "draft", ["small", "base"]),
+    ],
+)
+def test_plots_show_the_measured_points(plot, field, values):
+    row = {
+        "study": "s",
+        "draft": "d",
+        "temperature": 0.0,
+        "batch_size": 1,
+        "k": 3,
+        "c": 0.1,
+        "verify_cost": 1.0,
+    }
+    row |= {
+        "simulated_alpha": None,
+        "speedup_interval": None,
+        "alpha": {"value": 0.8, "interval": None},
+    }
+    rows = [
+        row | {field: value, "speedup": 2.0 + i, "draft_parameters": 10**i}
+        for i, value in enumerate(values)
+    ]
+    summary = Summary({"name": "n"}, [{"hardware": "h"}], rows, [], rows, 0)
+    axes = plots.PLOTS[plot](summary).axes[-1]
+    assert list(axes.containers[0][0].get_ydata()) == [2, 3]
+    assert axes.get_xlabel()
