@@ -11,7 +11,7 @@ demo: install
 	$(BIN)/specjax bench --target google-t5/t5-large --draft google-t5/t5-small
 
 test: install
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8
+	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 
 test-slow: $(VENV)/.experiments
 	$(BIN)/pytest -q -m slow

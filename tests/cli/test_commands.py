@@ -42,6 +42,11 @@ def test_generate_prints_a_json_line_for_each_row_in_order(run, tmp_path):
     assert second["tokens"] == first["tokens"][:4]
 
 
+def test_profile_writes_a_trace(recite, tmp_path):
+    assert recite("abc", None, "--profile", str(tmp_path / "new")) == "abc\n"
+    assert list(tmp_path.glob("new/**/*.xplane.pb"))
+
+
 def test_text_is_printed_as_text(recite):
     assert recite("[red]a\x1b[2J\tb", None) == "[red]a\\x1b[2J\tb\n"
 

@@ -120,6 +120,15 @@ def test_a_model_cut_in_depth_shares_weights_and_leaves_the_original_whole():
     assert cut.blocks[0].mlp.up.weight.get_value() is model.blocks[0].mlp.up.weight.get_value()
 
 
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_for_accelerators_the_loop_lowers_to_plain_xla(platform):
+    model = tiny("t5", "bfloat16", "xla")
+    arguments = (model, toys.drafting(model, 3), *toys.inputs([[5, 6]], 8), 8, core.verify_tokens)
+    text = toys.jit_decode.trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+    assert "stablehlo.dot_general" in text
+    assert "Specjax" not in text
+
+
 def test_a_norm_survives_activations_beyond_float16():
     norm = Norm(2, 1e-6)
     norm.weight.set_value(jnp.ones(2))
