@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from experiments.materials import Materials
-from experiments.plan import Cell, ks_of
+from experiments.plan import NGRAM_ORDERS, Cell, ks_of
 from experiments.workdir import Json
 from specjax import Completion, Engine, InputError
 from specjax.engine.encoding import Row
@@ -35,6 +35,8 @@ def measure(
     about = {"study": cell.study, "temperature": cell.temperature}
     if cell.draft:
         about |= {"draft": cell.draft, "draft_parameters": materials.parameters(cell.draft)}
+        if materials.study.drafts[cell.draft].model in NGRAM_ORDERS:
+            about["ngram_examples"] = len(materials.ngram_examples())
     return {"figures": [about | row for row in figures], "outputs": outputs}
 
 

@@ -1,22 +1,21 @@
 """The models and prompts of one study, each loaded when a cell first needs it."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
 import specjax
-from experiments.plan import settings_of
+from experiments.plan import NGRAM_ORDERS, settings_of
 from specjax import Engine, InputError, ModelDrafter
 from specjax.checkpoints import load_models, open_checkpoint
 from specjax.core.lossy import Simulated
 from specjax.drafters import fit_ngram
 from specjax.engine.encoding import Row
 from specjax.engine.loading import require_same_tokenizer
-from specjax.tasks import Task, load_seqio_task, load_task
-
-NGRAM_ORDERS = {"unigram": 1, "bigram": 2}
+from specjax.tasks import Example, Task, load_seqio_task, load_task
 
 
 class Materials:
@@ -32,6 +31,9 @@ class Materials:
         self.checkpoints = {name: open_checkpoint(name) for name in sorted(names)}
         for checkpoint in self.checkpoints.values():
             require_same_tokenizer(self.checkpoints[study.target], checkpoint)
+
+    def ngram_examples(self) -> Sequence[Example]:
+        return self._task(self.config.ngram_examples, "train").examples
 
     def task(self, count: int) -> Task:
         return self._task(count, self.study.task.split)
@@ -83,6 +85,7 @@ class Materials:
             task.style if split == task.split else "plain",
             split=split,
             count=count,
+            allow_fewer=split != task.split,
             seed=config.seed,
             data_dir=config.data_dir or None,
             home=task.home or None,
@@ -106,12 +109,9 @@ class Materials:
     def _count_ngrams(self, order: int) -> Any:
         """From the answers of the training split, never from what is measured."""
         target: Any = self.plain.target
-        if self.study.task.name.startswith("file:") or self.plain.tokenizer is None:
-            raise InputError("an n-gram draft needs a task with a training split, and a tokenizer")
-        limit = self.config.ngram_examples
-        examples = self._task(
-            limit if self.study.task.name.startswith("seqio:") else None, "train"
-        ).examples[:limit]
+        if self.plain.tokenizer is None:
+            raise InputError("an n-gram draft needs a tokenizer")
+        examples = self.ngram_examples()
         texts = (self.plain.tokenizer.encode(example.reference or "") for example in examples)
         start = target.config.start_token if target.is_encoder_decoder else None
         return fit_ngram(texts, target.vocab_size, order, start)

@@ -12,6 +12,8 @@ from specjax.engine.engine import MAX_BATCH_SIZE
 from specjax.engine.loading import MAX_K
 from specjax.engine.request import check_whole
 
+NGRAM_ORDERS = {"unigram": 1, "bigram": 2}
+
 
 @dataclasses.dataclass(frozen=True)
 class Cell:
@@ -71,6 +73,10 @@ def _check(config: ConfigDict, study: ConfigDict) -> None:
     for draft in study.drafts.values():
         for k in (*draft.ks, *draft.sampled_ks):
             check_whole("k", k, 1, MAX_K)
+        if draft.model in NGRAM_ORDERS and (
+            study.task.split == "train" or study.task.name.startswith("file:")
+        ):
+            raise InputError("an n-gram draft needs a training split apart from what is measured")
     for lenience in study.leniences:
         Lenient(lenience)
     if Simulated(study.simulated_alpha).alpha and study.scored:

@@ -11,7 +11,7 @@ from specjax import machine
 from specjax.kernels import describe_kernel
 
 
-def _commit() -> str | None:
+def current_commit() -> str | None:
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
         result = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
@@ -20,10 +20,10 @@ def _commit() -> str | None:
     return result.stdout.strip() or None
 
 
-def provenance(materials: Materials) -> Json:
+def provenance(materials: Materials, commit: str | None) -> Json:
     packages = ("specjax", "jax", "jaxlib", "flax", "transformers", "sacrebleu", "rouge-score")
     return {
-        "commit": _commit(),
+        "commit": commit,
         "versions": {"python": platform.python_version()}
         | {p: importlib.metadata.version(p) for p in packages},
         "revisions": {

@@ -7,20 +7,22 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ml_collections import ConfigDict
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from experiments import cells, tables
 from experiments.materials import Materials
 from experiments.plan import Cell, plan
 from experiments.plots import PLOTS
-from experiments.provenance import provenance
+from experiments.progress import showing_progress
+from experiments.provenance import current_commit, provenance
 from experiments.results import Summary
 from experiments.workdir import Json, Workdir, load, save, write_atomically
 from specjax import InputError
 
+_FREE = ("only", "scoring_batch_size")  # These decide no result, so a rerun may change them.
+
 
 def run(config: ConfigDict, folder: Path) -> Summary:
+    commit = current_commit()  # Now: the checkout may move on during a long run.
     planned = plan(config)
     try:
         chosen = [cell for cell in planned if re.search(config.only, cell.name)]
@@ -31,7 +33,7 @@ def run(config: ConfigDict, folder: Path) -> Summary:
             f"there is no cell to run; the config has: {', '.join(c.name for c in planned)}"
         )
     needed = {Cell("plain", c.study, c.temperature) for c in chosen if c.kind == "quality"}
-    resolved = {name: value for name, value in config.to_dict().items() if name != "only"}
+    resolved = {name: value for name, value in config.to_dict().items() if name not in _FREE}
 
     with Workdir(folder, resolved) as work:
         waiting = [
@@ -44,26 +46,23 @@ def run(config: ConfigDict, folder: Path) -> Summary:
             for name in dict.fromkeys(c.study for c in waiting)
         }
         for index, cell in enumerate(waiting, 1):
-            _run_cell(cell, f"{cell.name} ({index} of {len(waiting)})", studies[cell.study], work)
+            _run_cell(
+                cell, f"{cell.name} ({index} of {len(waiting)})", studies[cell.study], work, commit
+            )
             if all(later.study != cell.study for later in waiting[index:]):
                 del studies[cell.study]
                 gc.collect()  # Frees this study's weights before the next one's are loaded.
         return _report(resolved, planned, work)
 
 
-def _run_cell(cell: Cell, title: str, materials: Materials, work: Workdir) -> None:
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
-    # Redrawn only between batches, so that it takes no time from what is timed.
-    with Progress(*columns, console=Console(stderr=True), auto_refresh=False) as progress:
-        bar = progress.add_task(title, total=1)
+def _run_cell(
+    cell: Cell, title: str, materials: Materials, work: Workdir, commit: str | None
+) -> None:
+    with showing_progress(title) as advance:
         result = cells.measure(
-            cell,
-            materials,
-            lambda earlier: load(work.cell_file(earlier.name)),
-            lambda share: progress.update(bar, advance=share, refresh=True),
+            cell, materials, lambda other: load(work.cell_file(other.name)), advance
         )
-        save(work.cell_file(cell.name), result | {"provenance": provenance(materials)})
-        progress.update(bar, completed=1)
+        save(work.cell_file(cell.name), result | {"provenance": provenance(materials, commit)})
 
 
 def _report(config: Json, planned: Sequence[Cell], work: Workdir) -> Summary:

@@ -115,6 +115,7 @@ def _acceptance(summary: Summary, row: Json) -> Json:
     return _which(row) | {
         "n": row["examples"],
         "Tokens": row["tokens"],
+        "Counted from": row.get("ngram_examples"),
         "α": row["alpha"],
         "Paper": paper,
     }
@@ -148,10 +149,11 @@ def _scores(summary: Summary, plain: Json) -> list[Json]:
         _which(row)
         | {
             "n": plain["examples"],
+            "K": row.get("k"),
             "Metric": metric,
             "Plain": score,
             "Speculative": None if row is plain else row["scores"][metric],
-            "Identical outputs": row.get("identical"),
+            "Identical outputs": None if row["temperature"] else row.get("identical"),
             "Paper": f"{paper.metric}: {paper.plain_score}, {paper.speculative_score}"
             if paper and paper.metric[:6] == metric[:6]
             else None,

@@ -140,6 +140,8 @@ def find_tokenizer(folder: Path) -> Tokenizer | None:
 def load_tokenizer(name: str, for_encoder: bool) -> Tokenizer:
     """From a hub name, a folder, a tokenizer's JSON file or a SentencePiece model."""
     if os.path.isfile(path := Path(name).expanduser()):
+        if path.name in hub.SMALL_FILES and path.with_name("tokenizer_config.json").exists():
+            return HubTokenizer(path.parent)  # Its special tokens and chat template lie beside it.
         return (
             HubTokenizer(path)
             if path.suffix == ".json"

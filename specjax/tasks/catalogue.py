@@ -26,6 +26,7 @@ CODE_STOPS = (
     "\nif",
     "\nprint",
 )  # Each starts something after the function.
+SHOT_SETS = 8
 _TEXT_METRICS = {"bleu": metrics.bleu, "rouge": metrics.rouge}
 _TEXT_TASKS = {
     "wmt_ende": (sources.WMT_ENDE, wordings.TRANSLATE, "bleu"),
@@ -41,6 +42,7 @@ def load_task(
     *,
     split: str = "test",
     count: int | None = None,
+    allow_fewer: bool = False,
     seed: int = 0,
     data_dir: str | Path | None = None,
     home: str | None = None,
@@ -59,11 +61,15 @@ def load_task(
     wording = wordings.word(None, style)
     if name in _TEXT_TASKS:
         data, phrases, metric = _TEXT_TASKS[name]
-        solved: list[Example] = []
+        solved: list[list[Example]] = []
         if style == "few_shot" and shots:
             if split == "train":
                 raise InputError("the few-shot examples come from the split 'train'; use another")
-            solved = _draw(data.load("train", data_dir, home), shots, seed)
+            train = data.load("train", data_dir, home)
+            check_whole("shots", shots, 1, len(train))
+            sets = min(SHOT_SETS, len(train) // shots)
+            drawn = _draw(train, sets * shots, seed)
+            solved = [drawn[first::sets] for first in range(sets)]
         examples, wording = data.load(split, data_dir, home), wordings.word(phrases, style, solved)
     elif name == "humaneval":
         if style == "chat":
@@ -76,6 +82,8 @@ def load_task(
     else:
         raise InputError(f"unknown task {name!r}; the tasks are {', '.join(TASKS)}")
 
+    if count is not None and allow_fewer:
+        count = min(count, len(examples))
     scorer: Metric | None = None
     if metric is not None:
         scorer = functools.partial(_against_references, _TEXT_METRICS[metric])

@@ -29,8 +29,11 @@ def _pair(row: Fields, index: int) -> Example:
 
 
 def _problem(row: Fields, index: int) -> Example:
+    """Tokenizers join a newline to the indent after it, so a bare one says the function is over."""
+    prompt = row["prompt"].rstrip()
+    solution = row["prompt"][len(prompt) :] + row["canonical_solution"]
     details = {name: row[name] for name in ("test", "entry_point")}
-    return Example(row["task_id"], row["prompt"], row["canonical_solution"], details=details)
+    return Example(row["task_id"], prompt, solution, details=details)
 
 
 def _question(row: Fields, index: int) -> Example:

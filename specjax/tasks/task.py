@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -34,7 +35,8 @@ class Wording:
     after: str = ""
     stop: tuple[str, ...] = ()
     chat: bool = False
-    shots: Sequence[Example] = ()  # Solved examples, worded alike, that come first.
+    # Sets of solved examples to put first. Prompts take turns, so that no odd one skews them all.
+    shots: Sequence[Sequence[Example]] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,8 +71,11 @@ class Task:
                 source = _shorten(source, max_source_tokens, tokenizer)
             return wording.before + source + wording.after if isinstance(source, str) else source
 
-        solved = "".join(f"{worded(shot.source)} {shot.reference}\n\n" for shot in wording.shots)
-        for example in self.examples:
+        headers = [
+            "".join(f"{worded(shot.source)} {shot.reference}\n\n" for shot in shots)
+            for shots in wording.shots
+        ]
+        for example, solved in zip(self.examples, itertools.cycle(headers or [""])):
             prompt = worded(example.source)
             prompt = solved + prompt if isinstance(prompt, str) else prompt
             own = shared.replace(**{"seed": settings.seed + len(requests), **example.settings})

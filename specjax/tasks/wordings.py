@@ -26,7 +26,7 @@ ONE_SENTENCE = Phrases(
 )
 
 
-def word(phrases: Phrases | None, style: str, shots: Sequence[Example] = ()) -> Wording:
+def word(phrases: Phrases | None, style: str, shots: Sequence[Sequence[Example]] = ()) -> Wording:
     """Without phrases the sources are already prompts, and only a chat template can be added."""
     if style not in STYLES:
         raise InputError(f"style must be one of {', '.join(STYLES)}, not {style!r}")

@@ -214,6 +214,12 @@ def test_a_named_tokenizer_file_is_the_one_used_and_hides_no_mismatch(tmp_path):
         specjax.load(target, other, tokenizer=named, dtype="float32")
 
 
+def test_a_folders_own_tokenizer_file_brings_its_chat_template(tmp_path):
+    (save(tmp_path, words="abc") / "chat_template.jinja").write_text("c")
+    engine = specjax.load(tmp_path, tokenizer=tmp_path / "tokenizer.json", dtype="float32")
+    assert engine.tokenizer.encode_chat([{"role": "user", "content": "a"}]) == [2]
+
+
 def test_a_lone_sentencepiece_model(tmp_path):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(["a b"]),

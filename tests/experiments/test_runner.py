@@ -115,6 +115,7 @@ def test_only_runs_the_cells_named_and_what_they_need(tmp_path):
         (["sweep.py:tiny", "--config.studies.k.top_p=2"], "study 'k': top_p"),
         (["sweep.py:tiny", "--config.studies.k.timed=99"], "from 1 to 2, not 99"),
         (["sweep.py:tiny", "--config.only=nothing"], "no cell to run"),
+        (["sweep.py:tiny", "--config.studies.k.task.split=train"], "apart from what is measured"),
         (["sweep.py:huge"], "tiny, cpu, tpu"),
         (["absent.py:tiny"], "absent"),
     ],

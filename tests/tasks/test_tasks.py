@@ -86,6 +86,13 @@ def test_a_long_source_is_cut_and_its_wording_kept(data):
     assert request.prompt == "English: Ye\nGerman: Ja.\n\nEnglish: Th\nGerman:"
 
 
+def test_prompts_take_turns_with_the_shots(data):
+    write(data / "xsum_train.jsonl", [{"source": "x", "target": target} for target in "AB"])
+    requests = load_task("xsum", "few_shot", data_dir=data).requests(Settings())
+    assert {request.prompt.splitlines()[1] for request in requests} == {"Summary: A", "Summary: B"}
+    assert len(load_task("xsum", count=99, allow_fewer=True, data_dir=data).examples) == 2
+
+
 def test_a_sample_is_even_over_categories_and_nested(data):
     def drawn(count):
         return load_task("spec_bench", "chat", count=count, data_dir=data)
@@ -110,13 +117,15 @@ def test_a_users_file_keeps_each_rows_settings(tmp_path):
 
 def test_code_runs_only_when_asked(data, tmp_path):
     mark = tmp_path / "ran"
-    answers = [f"    open({str(mark)!r}, 'w')\n    return x + x\n", "    return x\n"]
+    answers = [f"\n    open({str(mark)!r}, 'w')\n    return x + x\n", "\n    return x\n"]
     assert load_task("humaneval", data_dir=data).score(answers) == {}
     assert not mark.exists()
     task = load_task("humaneval", data_dir=data, run_code=True)
     assert task.score(answers)["pass@1"].value == 50
     assert mark.exists()
-    assert "\ndef" in task.requests(Settings())[0].settings.stop
+    (request,) = task.requests(Settings())
+    assert request.prompt == "def double(x):"
+    assert "\ndef" in request.settings.stop
 
 
 def test_pass_at_k():
