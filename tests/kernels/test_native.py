@@ -78,7 +78,7 @@ def test_weights_packed_for_another_shape_are_refused(library):
 
 @pytest.mark.parametrize(
     ("heads", "groups", "slots", "size", "bias_rows"),
-    [(4, 2, 37, 64, 0), (3, 3, 9, 5, 1), (2, 1, 70, 40, 2)],
+    [(4, 2, 37, 64, 0), (3, 3, 9, 5, 1), (2, 1, 70, 40, 2), (90, 1, 33, 128, 1)],
 )
 def test_attention(heads, groups, slots, size, bias_rows):
     queries = normal(2, 3, heads, size, dtype=jnp.bfloat16).astype(np.float32) / 8
@@ -94,6 +94,17 @@ def test_attention(heads, groups, slots, size, bias_rows):
     assert not result[0, 1].any()
     with pytest.raises(ValueError, match="do not fit together"):
         native_attention(queries, keys, values, mask[:, :, 1:], bias)
+
+
+def test_a_querys_result_depends_neither_on_other_queries_nor_on_gaps_between_its_keys():
+    queries, (keys, values) = normal(1, 7, 2, 64), normal(2, 1, 1, 50, 64, dtype=jnp.bfloat16)
+    mask, attend = normal(1, 7, 50) > 0, jax.jit(native_attention)
+    together = attend(queries, keys, values, mask, None)
+    for n in range(7):
+        order = np.argsort(~mask[0, n], stable=True)
+        hidden = np.where(mask[0, n, :, None], keys, np.nan).astype(keys.dtype)
+        moved = (hidden[:, :, order], values[:, :, order], mask[:, n : n + 1, order])
+        np.testing.assert_array_equal(attend(queries[:, [n]], *moved, None), together[:, [n]])
 
 
 def test_store_drops_what_does_not_fit_and_quarantines_nan():

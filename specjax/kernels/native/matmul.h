@@ -35,7 +35,7 @@ inline void Accumulate(Floats (&sums)[kRows][2], const Bf16* weights, const Inpu
   const Pairs left = Load<Pairs>(weights), right = Load<Pairs>(weights + kPanelWidth);
 #pragma GCC unroll 16
   for (int row = 0; row < kRows; ++row) {
-    const Pairs pair = Pairs{} + Load<uint32_t>(x + 2 * row);
+    const Pairs pair = Pairs{} + Load<uint32_t>(x + kSpan * row);
     sums[row][0] = _mm512_dpbf16_ps(sums[row][0], (__m512bh)left, (__m512bh)pair);
     sums[row][1] = _mm512_dpbf16_ps(sums[row][1], (__m512bh)right, (__m512bh)pair);
   }
@@ -64,8 +64,8 @@ inline void Accumulate(Floats (&sums)[kRows][2], const Bf16* weights, const Inpu
     const Floats a = odd ? Odds(left) : Evens(left), b = odd ? Odds(right) : Evens(right);
 #pragma GCC unroll 16
     for (int row = 0; row < kRows; ++row) {
-      sums[row][0] += a * x[2 * row + odd];
-      sums[row][1] += b * x[2 * row + odd];
+      sums[row][0] += a * x[kSpan * row + odd];
+      sums[row][1] += b * x[kSpan * row + odd];
     }
   }
 }
@@ -75,7 +75,7 @@ inline void Accumulate(Floats (&sums)[kRows][2], const Bf16* weights, const Inpu
 // A few rows that share one read of the weights.
 struct Tile {
   int rows;
-  const Input* x;     // [pair][row][2]
+  const Input* x;     // [span of inputs][row][kSpan]
   float* const* out;  // [row] -> [column]
 };
 
@@ -109,8 +109,8 @@ void MultiplyPanels(const Tile& tile, const PackedWeights& weights, int64_t pane
   Floats sums[kPanels][kRows][2] = {};
   const Bf16* stream = weights.data + panel * weights.panel_size();
   const int64_t stride = apart * weights.panel_size();
-  const Input *x = tile.x, *end = x + weights.pairs * 2 * kRows;
-  for (; x < end; x += 2 * kRows, stream += 2 * kPanelWidth) {
+  for (int64_t pair = 0; pair < weights.pairs; ++pair, stream += 2 * kPanelWidth) {
+    const Input* x = tile.x + (pair & -kLanes) * 2 * kRows + (pair & (kLanes - 1)) * 2;
 #pragma GCC unroll 2
     for (int p = 0; p < kPanels; ++p) {
       Prefetch(stream + p * stride, 2 * kPanelWidth * sizeof(Bf16), kPrefetchBytes);
@@ -140,30 +140,33 @@ void MultiplyTile(const Tile& tile, const PackedWeights& weights, int64_t begin,
   for (; begin < end; ++begin) MultiplyPanels<kRows, 1>(tile, weights, begin, 0);
 }
 
+// Rounds one row into its place in a tile of `rows`, and pads it with zeros to whole spans.
+inline void PackRow(const float* __restrict from, int64_t inputs, int rows, Input* __restrict to) {
+  for (; inputs >= kSpan; inputs -= kSpan, from += kSpan, to += rows * kSpan) {
+#pragma GCC unroll 1  // Or it is unrolled before it can be vectorised.
+    for (int i = 0; i < kSpan; ++i) to[i] = ToInput(from[i]);
+  }
+  for (int i = 0; inputs > 0 && i < kSpan; ++i) to[i] = ToInput(i < inputs ? from[i] : 0);
+}
+
 // Multiplies up to kBlockRows rows, split into tiles of nearly equal size.
 inline void MultiplyBlock(ThreadPool& pool, const float* const* x, float* const* out, int rows,
                           int64_t inputs, const PackedWeights& weights) {
   static thread_local std::vector<Input> scratch;
-  scratch.resize(std::max<size_t>(scratch.size(), rows * weights.pairs * 2));
+  const int64_t padded = (inputs + kSpan - 1) / kSpan * kSpan;
+  scratch.resize(std::max<size_t>(scratch.size(), rows * padded));
+  Input* const packed = scratch.data();  // The caller's, also on the other threads.
   const int count = (rows + kTileRows - 1) / kTileRows;
   Tile tiles[kBlockRows];
-  for (int t = 0; t < count; ++t) {
-    const int first = t * rows / count, size = (t + 1) * rows / count - first;
-    Input* packed = scratch.data() + first * weights.pairs * 2;
-    tiles[t] = {size, packed, out + first};
-    for (int row = 0; row < size; ++row) {
-      const float* from = x[first + row];
-      Input* to = packed + 2 * row;
-      for (int64_t i = 0; i + 1 < inputs; i += 2) {
-        to[i * size] = ToInput(from[i]);
-        to[i * size + 1] = ToInput(from[i + 1]);
-      }
-      if (inputs % 2) {
-        to[(inputs - 1) * size] = ToInput(from[inputs - 1]);
-        to[(inputs - 1) * size + 1] = 0;
+  pool.Run(count, 1, [&](int64_t begin, int64_t end) {
+    for (int t = begin; t < end; ++t) {
+      const int first = t * rows / count, size = (t + 1) * rows / count - first;
+      tiles[t] = {size, packed + first * padded, out + first};
+      for (int row = 0; row < size; ++row) {
+        PackRow(x[first + row], inputs, size, packed + first * padded + row * kSpan);
       }
     }
-  }
+  });
   const int64_t grain = std::max<int64_t>(2, kGrainBytes / (weights.panel_size() * sizeof(Bf16)));
   pool.Run(weights.panels(), grain, [&](int64_t begin, int64_t end) {
     const int64_t step = count == 1 ? end - begin : 1;  // Later tiles find the panel in cache.

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
+#include <utility>
 
 namespace specjax {
 
@@ -13,6 +15,8 @@ constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
 #endif
+
+constexpr int kSpan = 2 * kLanes;  // bfloat16 values in one register.
 
 using Bf16 = uint16_t;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
@@ -29,13 +33,48 @@ inline T Load(const void* from) {
 inline Floats Evens(Pairs pairs) { return (Floats)(pairs << 16); }
 inline Floats Odds(Pairs pairs) { return (Floats)(pairs & 0xffff0000u); }
 
-inline float SumLanes(Floats value) {
-  typedef float Quad __attribute__((vector_size(16)));
-  Quad sum = Load<Quad>(&value);
-  for (int lane = 4; lane < kLanes; lane += 4) {
-    sum += Load<Quad>(reinterpret_cast<const float*>(&value) + lane);
+// The first `count` values, then zeros.
+template <typename T, typename Element>
+inline T LoadSome(const Element* from, int64_t count) {
+  if (count >= int64_t{sizeof(T) / sizeof(Element)}) return Load<T>(from);
+  T value = {};
+  if (count > 0) std::memcpy(&value, from, count * sizeof(Element));
+  return value;
+}
+
+// a0 b0 a1 b1 ..., from lane kFrom on.
+template <int kFrom, size_t... kLane>
+inline Pairs Interleave(Pairs a, Pairs b, std::index_sequence<kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (kFrom + kLane / 2 + kLane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Pairs{(kFrom + kLane / 2 + kLane % 2 * kLanes)...});
+#endif
+}
+
+inline void Transpose(Pairs (&rows)[kLanes]) {
+  constexpr auto lanes = std::make_index_sequence<kLanes>();
+#pragma GCC unroll 4
+  for (int pass = 0; pass < __builtin_ctz(kLanes); ++pass) {
+    Pairs mixed[kLanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      mixed[2 * i] = Interleave<0>(rows[i], rows[i + kLanes / 2], lanes);
+      mixed[2 * i + 1] = Interleave<kLanes / 2>(rows[i], rows[i + kLanes / 2], lanes);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
   }
-  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+// e^x for x <= 0, to about float32's precision: 2^n times a Taylor series. Keeps a NaN.
+inline Floats Exp(Floats x) {
+  constexpr float kRounder = 12582912.0f;  // Adding 1.5 * 2^23 leaves n in the low bits.
+  const Floats shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
+  const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts.
+  Floats series = r * (1.0f / 720) + 1.0f / 120;
+  for (float term : {1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
+  return x < -87.0f ? Floats{} : series * (Floats)(((Pairs)shifted + 127) << 23);
 }
 
 // Asks for `bytes` bytes, `ahead` bytes past `from`. They need not exist.
