@@ -11,17 +11,17 @@ PAPER_K = 4
 FIGURE_1_KS = (1, 2, 3, 4, 5, 6, 7)
 
 
-def on_cpu(task: ConfigDict, ks: tuple[int, ...], **fields: Any) -> ConfigDict:
+def on_cpu(task: ConfigDict, sampled_ks: tuple[int, ...] = (), **fields: Any) -> ConfigDict:
     drafts = {
-        "small": draft(SMOL.format("135M"), ks),
+        "small": draft(SMOL.format("135M"), (2, PAPER_K, 6), sampled_ks),
         "medium": draft(SMOL.format("360M"), (PAPER_K,)),
     }
-    return study(SMOL.format("1.7B"), drafts, task, **fields)
+    return study(SMOL.format("1.7B"), drafts, task, scored_drafts=("small",), **fields)
 
 
 def open_70b(task: ConfigDict, **fields: Any) -> ConfigDict:
     drafts = {"small": draft("meta-llama/Llama-3.2-1B", FIGURE_1_KS)}
-    return study("meta-llama/Llama-3.1-70B", drafts, task, **fields)
+    return study("meta-llama/Llama-3.1-70B", drafts, task, scored_drafts=("small",), **fields)
 
 
 def chinchilla_shapes(task: ConfigDict, alpha: float, **fields: Any) -> ConfigDict:

@@ -19,9 +19,7 @@ def get_config(preset: str = "") -> ConfigDict:
         preset,
         tiny={"llama": tiny_study("llama", problems, samples=2, **SAMPLING)},
         cpu={
-            "smollm2": chen.on_cpu(
-                problems, (2, 4, 6), max_new_tokens=512, timed=10, scored=164, **SAMPLING
-            )
+            "smollm2": chen.on_cpu(problems, max_new_tokens=512, timed=10, scored=164, **SAMPLING)
         },
         tpu={
             "llama": chen.open_70b(

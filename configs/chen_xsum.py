@@ -18,9 +18,12 @@ def get_config(preset: str = "") -> ConfigDict:
     studies = pick(
         preset,
         tiny={
-            "simulated": tiny_study("llama", xsum(24), simulated_alpha=0.7, scored=0, **SAMPLING)
+            "llama": tiny_study("llama", xsum(24), **SAMPLING),
+            "simulated": tiny_study(
+                "llama", xsum(24), simulated_alpha=0.7, scored=0, scored_drafts=()
+            ),
         },
-        cpu={"smollm2": chen.on_cpu(xsum(192), (2, 4, 6), timed=10, scored=50, **SAMPLING)},
+        cpu={"smollm2": chen.on_cpu(xsum(192), (chen.PAPER_K,), timed=10, scored=50, **SAMPLING)},
         tpu={
             "llama": chen.open_70b(xsum(1024), timed=100, scored=1000, **SAMPLING),
             "simulated": chen.chinchilla_shapes(xsum(700), 0.71, temperatures=(1.0,), top_p=0.8),

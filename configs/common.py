@@ -55,7 +55,7 @@ def study(
         "timed": 0,
         "scored": 0,
         "samples": 1,
-        "score_speculative": True,
+        "scored_drafts": (),
         "leniences": (),
         "simulated_alpha": 0.0,
     }
@@ -76,7 +76,7 @@ def experiment(
             "kernel": "auto",
             "verifier": "token",  # Algorithm 1, whatever the library's default may be.
             "seed": 0,
-            "scoring_batch_size": 2 if preset == "tiny" else 8,
+            "scoring_batch_size": 2 if preset == "tiny" else 25,
             "ngram_examples": 20_000,
             "run_code": run_code,
         }
@@ -91,5 +91,6 @@ def tiny_study(family: str, task: ConfigDict, **fields: Any) -> ConfigDict:
         "max_new_tokens": 8,
         "timed": 2,
         "scored": 2,
+        "scored_drafts": ("small",),
     }
     return study(target, task=task, **sizes | fields)

@@ -16,7 +16,14 @@ def tables_2_and_4(
 
     def family(prefix: str, style: str, target: str, drafts: dict, **sizes: int) -> ConfigDict:
         worded = task(data, style, max_source_tokens=max_source_tokens)
-        return study(prefix + target, drafts, worded, temperatures=(0.0, 1.0), **sizes)
+        return study(
+            prefix + target,
+            drafts,
+            worded,
+            temperatures=(0.0, 1.0),
+            scored_drafts=("small",),
+            **sizes,
+        )
 
     def on_cpu(prefix: str, style: str) -> ConfigDict:
         drafts = {size: draft(prefix + size, (CPU_K,)) for size in ("small", "base")}

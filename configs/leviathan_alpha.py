@@ -9,7 +9,7 @@ from configs.common import draft, experiment, pick, study, task, tiny_study
 from configs.leviathan import FLAN, T5
 
 NGRAMS = ("unigram", "bigram")
-ALPHA_ONLY = {"temperatures": (0.0, 1.0), "timed": 0, "score_speculative": False}
+ALPHA_ONLY = {"temperatures": (0.0, 1.0), "timed": 0, "scored_drafts": ()}
 LENIENCES = (0.5, 0.3, 0.1)
 
 

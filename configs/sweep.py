@@ -14,32 +14,27 @@ def _studies(
     prefix: str,
     style: str,
     target: str,
-    sizes: tuple[str, ...],
+    larger: tuple[str, ...],
     k: int,
     ks: tuple[int, ...],
     batch_sizes: tuple[int, ...],
 ) -> dict:
+    """The small draft is timed at all of `ks`, and the others at 1 and `k`."""
     small = prefix + "small"
 
     def one(drafts: dict, timed: int = 50, **fields: object) -> ConfigDict:
-        return study(
-            prefix + target,
-            drafts,
-            task("wmt_ende", style),
-            timed=timed,
-            score_speculative=False,
-            **fields,
-        )
+        return study(prefix + target, drafts, task("wmt_ende", style), timed=timed, **fields)
 
-    by_size = {"bigram": draft("bigram", (k,)), "small_cut": draft(small, (k,), layers=4)}
+    drafts = {
+        "bigram": draft("bigram", (1, k)),
+        "small_cut": draft(small, (1, k), layers=4),
+        "small": draft(small, ks),
+    } | {size: draft(prefix + size, (1, k)) for size in larger}
     kinds = task("file:configs/kinds_of_text.jsonl", "chat")
     return {
-        "k": one({"small": draft(small, ks)}, scored=200),
-        "size": one(by_size | {size: draft(prefix + size, (k,)) for size in sizes}, scored=200),
-        "temperature": one({"small": draft(small, (k,))}, temperatures=(0.0, 0.5, 1.0), scored=200),
-        "batch": one(
-            {"small": draft(small, (k,))}, max(50, 3 * batch_sizes[-1]), batch_sizes=batch_sizes
-        ),
+        "drafts": one(drafts, scored=200),
+        "temperature": one({"small": draft(small, (k,))}, temperatures=(0.0, 0.5, 1.0)),
+        "batch": one({"small": draft(small, (k,))}, 3 * batch_sizes[-1], batch_sizes=batch_sizes),
         "kinds": study(
             SMOL.format("1.7B"), {"small": draft(SMOL.format("135M"))}, kinds, scored=16
         ),
@@ -47,15 +42,17 @@ def _studies(
 
 
 def get_config(preset: str = "") -> ConfigDict:
-    bigram = {"bigram": draft("bigram", (1, 2))}
+    drafts = {"bigram": draft("bigram", (1, 2)), "small": draft("random:t5-tiny", (2,), layers=1)}
     studies = pick(
         preset,
         tiny={
-            "k": tiny_study("t5", task("wmt_ende", "t5"), drafts=bigram, score_speculative=False)
+            "drafts": tiny_study(
+                "t5", task("wmt_ende", "t5"), drafts=drafts, scored_drafts=(), batch_sizes=(1, 2)
+            )
         },
-        cpu=_studies(T5, "t5", "large", ("small", "base"), CPU_K, (1, 2, 3, 5, 7), (1, 2, 4, 8)),
+        cpu=_studies(T5, "t5", "large", ("base",), CPU_K, (1, 2, 3, 4, 6, 8), (1, 4, 16, 32)),
         tpu=_studies(
-            FLAN, "flan", "xxl", ("small", "base", "large"), 5, (1, 3, 5, 7, 9, 12), (1, 4, 16, 64)
+            FLAN, "flan", "xxl", ("base", "large"), 5, (1, 3, 5, 7, 9, 12), (1, 4, 16, 64)
         ),
     )
     return experiment("sweep", preset, studies)

@@ -10,10 +10,9 @@ from experiments.materials import Materials
 from experiments.plan import NGRAM_ORDERS, Cell, ks_of
 from experiments.workdir import Json
 from specjax import Completion, Engine, InputError
-from specjax.engine.encoding import Row
 from specjax.intervals import bootstrap
 from specjax.measure.comparison import Run, compare
-from specjax.measure.replay import replay
+from specjax.measure.replay import overlaps
 
 Progress = Callable[[float], object]  # Called with each further share of the cell that is done.
 
@@ -21,23 +20,30 @@ Progress = Callable[[float], object]  # Called with each further share of the ce
 def measure(
     cell: Cell, materials: Materials, earlier: Callable[[Cell], Json], progress: Progress
 ) -> Json:
+    study, outputs = materials.study, list[Json]()
+    plain = earlier(cell.needs)["outputs"] if cell.needs else []
     if cell.kind == "timing":
         figures, outputs = _time(cell, materials, progress)
+    elif cell.kind == "alpha":
+        figures = _alphas(cell, materials, plain, progress)
+    elif cell.kind == "plain":
+        scores, outputs = _score(cell, materials, materials.plain, progress)
+        figures = [{"examples": study.scored, "samples": study.samples, "scores": scores}]
     else:
-        study = materials.study
-        rows = materials.rows(study.scored, cell.temperature, study.samples)
-        if cell.kind == "plain":
-            scores, outputs = _score(materials, materials.plain, rows, progress)
-            figures = [{"examples": study.scored, "samples": study.samples, "scores": scores}]
-        else:
-            plain = earlier(Cell("plain", cell.study, cell.temperature))["outputs"]
-            figures, outputs = _judge_draft(cell, materials, rows, plain, progress)
+        ks = ks_of(study.drafts[cell.draft], cell.temperature)
+        k = ks[len(ks) // 2]
+        scores, outputs = _score(cell, materials, materials.engine(cell.draft, k), progress)
+        same = np.mean([a["tokens"] == b["tokens"] for a, b in zip(outputs, plain, strict=True)])
+        figures = [{"draft": cell.draft, "k": k, "scores": scores, "identical": float(same)}]
     about = {"study": cell.study, "temperature": cell.temperature}
-    if cell.draft:
-        about |= {"draft": cell.draft, "draft_parameters": materials.parameters(cell.draft)}
-        if materials.study.drafts[cell.draft].model in NGRAM_ORDERS:
-            about["ngram_examples"] = len(materials.ngram_examples())
     return {"figures": [about | row for row in figures], "outputs": outputs}
+
+
+def _about_draft(label: str, materials: Materials) -> Json:
+    about = {"draft": label, "draft_parameters": materials.parameters(label)}
+    if materials.study.drafts[label].model in NGRAM_ORDERS:
+        about["ngram_examples"] = len(materials.ngram_examples())
+    return about
 
 
 def _output(completion: Completion) -> Json:
@@ -49,18 +55,18 @@ def _time(cell: Cell, materials: Materials, progress: Progress) -> tuple[list[Js
     study = materials.study
     rows = materials.rows(study.timed, cell.temperature)
     rows = rows[: len(rows) - len(rows) % cell.batch_size]  # A part batch would be another size.
-    ks = ks_of(study.drafts[cell.draft], cell.temperature)
-    engines = [materials.engine(cell.draft, k).replace(batch_size=cell.batch_size) for k in ks]
+    timed = [(label, k) for label, d in study.drafts.items() for k in ks_of(d, cell.temperature)]
+    engines = [materials.engine(*one).replace(batch_size=cell.batch_size) for one in timed]
     plain, results = compare(engines, rows, progress=lambda: progress(cell.batch_size / len(rows)))
     figures, outputs = [], [{"k": 0, **_output(c)} for c in plain.completions]
-    for run, comparison in results:
+    for (label, _), (run, comparison) in zip(timed, results, strict=True):
         accepted = collections.Counter(r.accepted for c in run.completions for r in c.by_round)
-        row = dataclasses.asdict(comparison)
+        row = _about_draft(label, materials) | dataclasses.asdict(comparison)
         row["plain"] |= _spread(plain)
         row["speculative"] |= _spread(run)
         row["rounds_by_accepted"] = [accepted[count] for count in range(comparison.k + 1)]
         figures.append(row | {"simulated_alpha": study.simulated_alpha or None})
-        outputs += [{"k": comparison.k, **_output(c)} for c in run.completions]
+        outputs += [{"draft": label, "k": comparison.k, **_output(c)} for c in run.completions]
     return figures, outputs
 
 
@@ -75,56 +81,52 @@ def _spread(run: Run) -> Json:
 
 
 def _score(
-    materials: Materials, engine: Engine, rows: Sequence[Row], progress: Progress
+    cell: Cell, materials: Materials, engine: Engine, progress: Progress
 ) -> tuple[Json, list[Json]]:
-    outputs = []
-    for update in engine.updates(rows, streaming=False):
+    study = materials.study
+    rows = materials.rows(study.scored, cell.temperature, study.samples)
+    # Prompts of like length share a batch, which then has less padding and ends sooner.
+    order = sorted(range(len(rows)), key=lambda index: len(rows[index].prompt))
+    outputs: list[Json] = [{}] * len(rows)
+    for update in engine.updates([rows[index] for index in order], streaming=False):
         assert update.completion is not None
         if update.completion.finish_reason == "error":
             raise InputError(f"the target's logits are not finite for {update.completion.id!r}")
-        outputs.append(_output(update.completion))
+        outputs[order[update.index]] = _output(update.completion)
         progress(1 / len(rows))
-    scores = materials.task(materials.study.scored).score([output["text"] for output in outputs])
+    scores = materials.task(study.scored).score([output["text"] for output in outputs])
     return {name: dataclasses.asdict(score) for name, score in scores.items()}, outputs
 
 
-def _judge_draft(
-    cell: Cell, materials: Materials, rows: Sequence[Row], plain: Sequence[Json], progress: Progress
-) -> tuple[list[Json], list[Json]]:
+def _alphas(
+    cell: Cell, materials: Materials, plain: Sequence[Json], progress: Progress
+) -> list[Json]:
     study = materials.study
-    # α takes one sample of each example: the others would add time, and no new prompts.
-    firsts, texts = rows[:: study.samples], [output["tokens"] for output in plain[:: study.samples]]
-
-    def overlaps(lenience: float) -> list[np.ndarray]:
-        scores = replay(materials.engine(cell.draft, 1), firsts, texts, lenience)
-        return [np.asarray(score.overlap, np.float64) for score in scores]
-
-    exact = overlaps(1.0)
+    # One sample of each example: the others would add time, and no new prompts.
+    rows = materials.rows(study.scored, cell.temperature, study.samples)[:: study.samples]
+    texts = [output["tokens"] for output in plain[:: study.samples]]
+    leniences = study.leniences if cell.temperature else ()  # They leave a greedy row as it is.
+    drafters = [materials.drafter(label, 1) for label in study.drafts]
+    shared = overlaps(materials.plain, drafters, rows, texts, (1.0, *leniences), progress)
     categories = [example.category for example in materials.task(study.scored).examples]
-    row = {
-        "examples": len(firsts),
-        "tokens": sum(map(len, texts)),
-        "alpha": _mean(exact),
-        "alpha_by_category": {
-            name: _mean(
-                [one for one, category in zip(exact, categories, strict=True) if category == name]
-            )
-            for name in sorted(filter(None, set(categories)))
-        },
-        # Lenience leaves a greedy row as it is.
-        "lossy_alpha": {
-            f"{value:g}": _mean(overlaps(value)) for value in study.leniences if cell.temperature
-        },
-    }
-    outputs: list[Json] = []
-    if study.score_speculative and (ks := ks_of(study.drafts[cell.draft], cell.temperature)):
-        k = ks[len(ks) // 2]
-        scores, outputs = _score(materials, materials.engine(cell.draft, k), rows, progress)
-        same = [
-            ours["tokens"] == theirs["tokens"] for ours, theirs in zip(outputs, plain, strict=True)
-        ]
-        row |= {"k": k, "scores": scores, "identical": sum(same) / len(same)}
-    return [row], outputs
+
+    def alpha(draft: int, lenience: int = 0, category: str | None = None) -> Json:
+        pairs = zip(shared, categories, strict=True)
+        return _mean([one[:, draft, lenience] for one, own in pairs if category in (None, own)])
+
+    return [
+        _about_draft(label, materials)
+        | {
+            "examples": len(rows),
+            "tokens": sum(map(len, texts)),
+            "alpha": alpha(draft),
+            "alpha_by_category": {
+                name: alpha(draft, category=name) for name in sorted(filter(None, set(categories)))
+            },
+            "lossy_alpha": {f"{value:g}": alpha(draft, i) for i, value in enumerate(leniences, 1)},
+        }
+        for draft, label in enumerate(study.drafts)
+    ]
 
 
 def _mean(per_example: Sequence[np.ndarray]) -> Json:

@@ -52,10 +52,11 @@ class Materials:
             tokenizer=self.task(max(study.timed, study.scored)).tokenizer or engine.tokenizer
         )
 
+    def drafter(self, label: str, k: int) -> ModelDrafter:
+        return ModelDrafter(self._draft(label), k, self.plain.target.vocab_size)
+
     def engine(self, draft: str, k: int) -> Engine:
-        return self.plain.replace(
-            drafter=ModelDrafter(self._draft(draft), k, self.plain.target.vocab_size)
-        )
+        return self.plain.replace(drafter=self.drafter(draft, k))
 
     def parameters(self, draft: str) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(self._draft(draft)))

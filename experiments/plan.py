@@ -19,8 +19,9 @@ NGRAM_ORDERS = {"unigram": 1, "bigram": 2}
 class Cell:
     """The unit of work that is saved whole or not at all."""
 
-    # "plain": the target's outputs and score. "quality": a draft's α along those, and its score.
-    kind: Literal["timing", "plain", "quality"]
+    # "timing": every draft and K, in turns with plain decoding. "plain": the target's outputs and
+    # their score. "alpha": every draft's α along those. "speculative": the score with one draft.
+    kind: Literal["timing", "plain", "alpha", "speculative"]
     study: str
     temperature: float
     draft: str = ""
@@ -32,6 +33,11 @@ class Cell:
         return "-".join(
             filter(None, [self.study, self.kind, self.draft, f"t{self.temperature:g}", batch])
         )
+
+    @property
+    def needs(self) -> "Cell | None":
+        after_plain = self.kind in ("alpha", "speculative")
+        return Cell("plain", self.study, self.temperature) if after_plain else None
 
 
 def ks_of(draft: ConfigDict, temperature: float) -> tuple[int, ...]:
@@ -77,6 +83,9 @@ def _check(config: ConfigDict, study: ConfigDict) -> None:
             study.task.split == "train" or study.task.name.startswith("file:")
         ):
             raise InputError("an n-gram draft needs a training split apart from what is measured")
+    for label in study.scored_drafts:
+        if label not in study.drafts or not study.drafts[label].ks:
+            raise InputError(f"scored_drafts names {label!r}, which is not a draft that has ks")
     for lenience in study.leniences:
         Lenient(lenience)
     if Simulated(study.simulated_alpha).alpha and study.scored:
@@ -85,11 +94,10 @@ def _check(config: ConfigDict, study: ConfigDict) -> None:
 
 def _cells(name: str, study: ConfigDict) -> Iterator[Cell]:
     for temperature in map(float, study.temperatures):
-        for label, draft in study.drafts.items():
-            if study.timed and ks_of(draft, temperature):
-                yield from (
-                    Cell("timing", name, temperature, label, size) for size in study.batch_sizes
-                )
+        if study.timed and any(ks_of(draft, temperature) for draft in study.drafts.values()):
+            yield from (Cell("timing", name, temperature, "", size) for size in study.batch_sizes)
         if study.scored:
             yield Cell("plain", name, temperature)
-            yield from (Cell("quality", name, temperature, label) for label in study.drafts)
+            if study.drafts:
+                yield Cell("alpha", name, temperature)
+            yield from (Cell("speculative", name, temperature, d) for d in study.scored_drafts)

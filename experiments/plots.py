@@ -111,7 +111,7 @@ def chen_figure_1(summary: Summary) -> Figure | None:
 
 def against_draft_size(summary: Summary) -> Figure | None:
     series = _series(
-        [row for row in summary.timing if summary.quality_of(row)], "draft", "draft_parameters"
+        [row for row in summary.timing if summary.acceptance_of(row)], "draft", "draft_parameters"
     )
     if not series:
         return None
@@ -120,7 +120,7 @@ def against_draft_size(summary: Summary) -> Figure | None:
     for label, rows in series.items():
         sizes, alphas = (
             [row["draft_parameters"] for row in rows],
-            [summary.quality_of(row)["alpha"] for row in rows],
+            [summary.acceptance_of(row)["alpha"] for row in rows],
         )
         _with_intervals(
             panels[0], sizes, [a["value"] for a in alphas], [a["interval"] for a in alphas], label

@@ -14,22 +14,23 @@ class Summary:
     provenance: list[Json]  # More than one if cells were run on different machines or commits.
     timing: list[Json]
     plain: list[Json]
-    quality: list[Json]
+    alpha: list[Json]
+    speculative: list[Json]
     cells_missing: int
 
     @classmethod
     def load(cls, folder: str | Path) -> "Summary":
         return cls(**workdir.load(Path(folder, "summary.json")))
 
-    def quality_of(self, row: Json) -> Json:
-        """The α and score that go with a timing; empty if they were not measured."""
-        return _match(self.quality, row, "study", "draft", "temperature")
+    def acceptance_of(self, row: Json) -> Json:
+        """The row of `alpha` that goes with a timing; empty if α was not measured."""
+        return _match(self.alpha, row, "study", "draft", "temperature")
 
     def plain_of(self, row: Json) -> Json:
         return _match(self.plain, row, "study", "temperature")
 
     def alpha_of(self, row: Json) -> float | None:
-        return row.get("simulated_alpha") or self.quality_of(row).get("alpha", {}).get("value")
+        return row.get("simulated_alpha") or self.acceptance_of(row).get("alpha", {}).get("value")
 
 
 def _match(rows: Iterable[Json], like: Json, *keys: str) -> Json:

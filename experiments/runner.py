@@ -32,7 +32,7 @@ def run(config: ConfigDict, folder: Path) -> Summary:
         raise InputError(
             f"there is no cell to run; the config has: {', '.join(c.name for c in planned)}"
         )
-    needed = {Cell("plain", c.study, c.temperature) for c in chosen if c.kind == "quality"}
+    needed = {cell.needs for cell in chosen}
     resolved = {name: value for name, value in config.to_dict().items() if name not in _FREE}
 
     with Workdir(folder, resolved) as work:
@@ -66,7 +66,7 @@ def _run_cell(
 
 
 def _report(config: Json, planned: Sequence[Cell], work: Workdir) -> Summary:
-    figures: dict[str, list[Json]] = {"timing": [], "plain": [], "quality": []}
+    figures: dict[str, list[Json]] = {"timing": [], "plain": [], "alpha": [], "speculative": []}
     sources: list[Json] = []
     finished = [cell for cell in planned if work.cell_file(cell.name).exists()]
     for cell in finished:

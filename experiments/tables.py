@@ -23,7 +23,7 @@ def markdown(summary: Summary) -> str:
         _table("Studies", [_study(name, study) for name, study in config["studies"].items()]),
         _table("Speed", [_speed(summary, row) for row in summary.timing]),
         _table("Where speculation stops paying", _break_even(summary)),
-        _table("Acceptance", [_acceptance(summary, row) for row in summary.quality]),
+        _table("Acceptance", [_acceptance(summary, row) for row in summary.alpha]),
         _table("Acceptance by category", _by_category(summary)),
         _table("Acceptance with lenience (LOSSY)", _lenient(summary)),
         _table("Scores", [line for row in summary.plain for line in _scores(summary, row)]),
@@ -124,7 +124,7 @@ def _acceptance(summary: Summary, row: Json) -> Json:
 def _by_category(summary: Summary) -> list[Json]:
     return [
         _which(row) | {"Category": category, "α": alpha}
-        for row in summary.quality
+        for row in summary.alpha
         for category, alpha in row["alpha_by_category"].items()
     ]
 
@@ -137,14 +137,14 @@ def _lenient(summary: Summary) -> list[Json]:
 
     return [
         _which(row) | {"Lenience": lenience, "α": alpha, "Paper": paper(row, lenience)}
-        for row in summary.quality
+        for row in summary.alpha
         for lenience, alpha in row["lossy_alpha"].items()
     ]
 
 
 def _scores(summary: Summary, plain: Json) -> list[Json]:
     paper = published.CHEN.get(summary.config["name"], {}).get(plain["temperature"])
-    drafts = [row for row in summary.quality if "scores" in row and summary.plain_of(row) is plain]
+    drafts = [row for row in summary.speculative if summary.plain_of(row) is plain]
     return [
         _which(row)
         | {

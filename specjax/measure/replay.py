@@ -1,8 +1,9 @@
-"""Walks the target and the drafter along given outputs, a token at a time, and scores each."""
+"""Walks the target and drafters along given outputs, a token at a time, and scores each."""
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import numpy as np
 from flax import struct
 from jax import lax
 
-from specjax.core import Drafter, Model, Outcome, State, Tokens, distribution, loop, rows
+from specjax.core import Drafter, Model, Outcome, Prefill, State, Tokens, distribution, loop, rows
 from specjax.core.sampling import penalise
 from specjax.drafters import ModelDrafter
 from specjax.engine import Engine
@@ -24,7 +25,7 @@ TOP_P_SLACK = 0.02  # Rounding can move top-p's edge past a token, however far b
 class Scores(struct.PyTreeNode):
     """For each token x, with p and q the target's and the drafter's distributions before it."""
 
-    overlap: jax.Array  # Σ min(p, q), whose mean is α; with a lenience l, Σ min(p / l, q)
+    overlap: jax.Array  # Σ min(p, q), whose mean is α
     probability: jax.Array  # p(x)
     rank_mass: jax.Array  # the mass that ranks before x, by probability and then by id
     shortfall: jax.Array  # how far x's logit is below the lowest that the filters allow, or 0
@@ -35,65 +36,137 @@ class Scores(struct.PyTreeNode):
 
 
 def replay(
-    engine: Engine, prompts: Sequence[Row], outputs: Sequence[Sequence[int]], lenience: float = 1.0
+    engine: Engine, prompts: Sequence[Row], outputs: Sequence[Sequence[int]]
 ) -> list[Scores]:
     """Scores for each output, as NumPy arrays over its tokens."""
-    drafter = engine.drafter
-    if isinstance(drafter, ModelDrafter):
-        drafter = drafter.replace(k=1)  # Only the first drafted token's q is needed.
-    engine = engine.replace(drafter=drafter, batch_size=max(engine.batch_size, BATCH_SIZE))
-    remaining = iter(outputs)
-    results = []
-    for batch in engine.batches(prompts):
-        shape = shape_of(batch, engine.batch_size)
-        tokens = [next(remaining) for _ in batch]
-        forced = Tokens.of(tokens + [[]] * (shape.batch - len(batch)), shape.new_tokens)
-        scores = jax.device_get(
-            _replay(engine.target, drafter, engine.begin(batch).state, forced, lenience)
-        )
-        for index, output in enumerate(tokens):
-            results.append(jax.tree.map(operator.itemgetter(np.s_[index, : len(output)]), scores))
-    return results
+    drafters = [] if engine.drafter is None else [engine.drafter]
+    return _walk(engine, drafters, prompts, outputs, jax.tree_util.Partial(_scores), lambda _: None)
+
+
+def overlaps(
+    engine: Engine,
+    drafters: Sequence[Drafter],
+    prompts: Sequence[Row],
+    outputs: Sequence[Sequence[int]],
+    leniences: Sequence[float] = (1.0,),
+    progress: Callable[[float], object] = lambda _: None,
+) -> list[np.ndarray]:
+    """Σ min(p / l, q) for each output, as [token, drafter, lenience]. The target walks once."""
+    score = jax.tree_util.Partial(_overlaps, np.array(leniences, np.float32))
+    return _walk(engine, drafters, prompts, outputs, score, progress)
 
 
 def joined(scores: Sequence[Scores]) -> Scores:
     return jax.tree.map(lambda *arrays: np.concatenate(arrays, dtype=np.float64), *scores)
 
 
-@jax.jit
-def _replay(
-    target: Model, drafter: Drafter | None, state: State, forced: Tokens, lenience: float
-) -> Scores:
-    def force(at: jax.Array, carry: tuple[State, Scores]) -> tuple[State, Scores]:
-        state, scores = carry
-        live = (at < forced.length).astype(jnp.int32)
-        draft, state = loop.propose(drafter, state, loop.round_keys(state)[0], target.vocab_size)
-        root = loop.nodes_of(state, draft).replace(length=live)
-        output, cache = target.extend(
-            state.cache, root, hidden_layers=loop.hidden_layers_of(drafter)
+class _Panel(struct.PyTreeNode):
+    """Several drafters that follow one target. It is enough of a drafter for `core.start`."""
+
+    drafters: tuple[Drafter, ...]
+
+    @property
+    def size(self) -> int:
+        return max((drafter.size for drafter in self.drafters), default=0)
+
+    @property
+    def hidden_layers(self) -> tuple[int, ...]:
+        return tuple(layer for drafter in self.drafters for layer in drafter.hidden_layers)
+
+    def hidden_for(self, drafter: Drafter, hidden: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        return tuple(hidden[self.hidden_layers.index(layer)] for layer in drafter.hidden_layers)
+
+    def init(self, prompt: Tokens, target: Prefill, room: int) -> tuple:
+        return tuple(
+            one.init(prompt, target.replace(hidden=self.hidden_for(one, target.hidden)), room)
+            for one in self.drafters
         )
 
-        logits = output.logits[:, :1]
-        p = distribution(logits, state.sampling, state.history)[0][:, 0]
-        q = jnp.where(rows.first(draft.length, 1)[..., None], draft.probs[:, :1], 0).sum(1)
-        relaxed = state.sampling.replace(top_p=state.sampling.top_p + TOP_P_SLACK)
-        allowed = distribution(logits, relaxed, state.history)[0][:, 0] > 0
-        penalised = penalise(logits, state.sampling, state.history)[:, 0]
-        score = jax.vmap(functools.partial(_score, lenience=lenience))
-        new = score(p, q, allowed, logits[:, 0], penalised, forced.ids[:, at])
 
-        emitted = Tokens(jnp.broadcast_to(forced.ids[:, at, None], root.ids.shape), live)
-        outcome = Outcome(draft, output, jnp.zeros_like(root.ids), emitted)
-        state = state.replace(
+def _walk(
+    engine: Engine,
+    drafters: Sequence[Drafter],
+    prompts: Sequence[Row],
+    outputs: Sequence[Sequence[int]],
+    score: Callable[..., Any],
+    progress: Callable[[float], object],
+) -> list[Any]:
+    # Only the first drafted token's q is needed.
+    panel = _Panel(tuple(d.replace(k=1) if isinstance(d, ModelDrafter) else d for d in drafters))
+    engine = engine.replace(drafter=panel, batch_size=max(engine.batch_size, BATCH_SIZE))
+    # Outputs of like length share a batch, which takes as long as its longest.
+    order = sorted(range(len(prompts)), key=lambda index: len(outputs[index]))
+    results: dict[int, Any] = {}
+    for at in range(0, len(order), engine.batch_size):
+        chosen = order[at : at + engine.batch_size]
+        batch = [prompts[index] for index in chosen]
+        shape = shape_of(batch, engine.batch_size)
+        filler: list[list[int]] = [[]] * (shape.batch - len(batch))
+        forced = Tokens.of([*(outputs[index] for index in chosen), *filler], shape.new_tokens)
+        _, scores = _force(engine.target, panel, engine.begin(batch).state, forced, score)
+        scores = jax.device_get(scores)
+        for row, index in enumerate(chosen):
+            own = operator.itemgetter(np.s_[: len(outputs[index]), row])
+            results[index] = jax.tree.map(own, scores)
+        progress(len(chosen) / len(order))
+    return [results[index] for index in range(len(order))]
+
+
+@functools.partial(jax.jit, donate_argnums=2)
+def _force(
+    target: Model, panel: _Panel, state: State, forced: Tokens, score: Callable[..., Any]
+) -> tuple[State, Any]:
+    """The last state, so that the caches are reused in place; and the scores, as [T, B, ...]."""
+
+    def force(at: jax.Array, state: State) -> tuple[State, Any]:
+        live = (at < forced.length).astype(jnp.int32)
+        root = Tokens(state.history.tokens.last[:, None], live)
+        emitted = Tokens(forced.ids[:, at, None], live)
+        output, cache = target.extend(state.cache, root, hidden_layers=panel.hidden_layers)
+        qs, drafter_states = [], []
+        for drafter, own in zip(panel.drafters, state.drafter_state, strict=True):
+            keys, alone = loop.round_keys(state)[0], state.replace(drafter_state=own)
+            draft, alone = loop.propose(drafter, alone, keys, target.vocab_size)
+            qs.append(jnp.where(rows.first(draft.length, 1), draft.probs[:, 0], 0))
+            # As if the draft had been empty, in the shapes that the drafter expects.
+            seen = output.replace(hidden=panel.hidden_for(drafter, output.hidden))
+            nodes = functools.partial(jnp.repeat, repeats=drafter.size + 1, axis=1)
+            outcome = Outcome(
+                draft.replace(length=jnp.zeros_like(live)),
+                jax.tree.map(nodes, seen),
+                nodes(jnp.zeros_like(root.ids)),
+                emitted.replace(ids=nodes(emitted.ids)),
+            )
+            drafter_states.append(drafter.update(alone.drafter_state, outcome))
+        return state.replace(
             history=state.history.append(emitted),
             cache=target.commit(cache, live),
-            drafter_state=None if drafter is None else drafter.update(state.drafter_state, outcome),
-        )
-        return state, jax.tree.map(lambda old, value: old.at[:, at].set(value), scores, new)
+            drafter_state=tuple(drafter_states),
+        ), score(state, output.logits, qs, emitted.ids[:, 0])
 
-    zeros = functools.partial(jnp.zeros, forced.ids.shape, jnp.float32)
-    empty = Scores(*(zeros() for _ in Scores.__dataclass_fields__))
-    return lax.fori_loop(0, forced.length.max(), force, (state, empty))[1]
+    def force_and_keep(at: jax.Array, carry: tuple[State, Any]) -> tuple[State, Any]:
+        state, new = force(at, carry[0])
+        return state, jax.tree.map(lambda old, value: old.at[at].set(value), carry[1], new)
+
+    one = jax.eval_shape(force, jnp.int32(0), state)[1]
+    empty = jax.tree.map(lambda like: jnp.zeros((forced.ids.shape[1], *like.shape)), one)
+    return lax.fori_loop(0, forced.length.max(), force_and_keep, (state, empty))
+
+
+def _overlaps(
+    leniences: jax.Array, state: State, logits: jax.Array, qs: list[jax.Array], tokens: jax.Array
+) -> jax.Array:
+    lenient = distribution(logits, state.sampling, state.history)[0] / leniences[:, None]
+    return jnp.stack([jnp.minimum(lenient, q[:, None]).sum(-1) for q in qs], axis=1)
+
+
+def _scores(state: State, logits: jax.Array, qs: list[jax.Array], tokens: jax.Array) -> Scores:
+    p = distribution(logits, state.sampling, state.history)[0][:, 0]
+    relaxed = state.sampling.replace(top_p=state.sampling.top_p + TOP_P_SLACK)
+    allowed = distribution(logits, relaxed, state.history)[0][:, 0] > 0
+    penalised = penalise(logits, state.sampling, state.history)[:, 0]
+    q = qs[0] if qs else jnp.zeros_like(p)
+    return jax.vmap(_score)(p, q, allowed, logits[:, 0], penalised, tokens)
 
 
 def _score(
@@ -103,13 +176,12 @@ def _score(
     logits: jax.Array,
     penalised: jax.Array,
     token: jax.Array,
-    lenience: float,
 ) -> Scores:
     before = (p > p[token]) | ((p == p[token]) & (jnp.arange(p.size) < token))
     shared = jnp.minimum(p, q)
     favour = shared / jnp.where(p > 0, p, 1) - shared.sum()
     return Scores(
-        overlap=jnp.minimum(p / lenience, q).sum(),
+        overlap=shared.sum(),
         probability=p[token],
         rank_mass=jnp.where(before, p, 0).sum(),
         shortfall=jnp.maximum(jnp.where(allowed, penalised, jnp.inf).min() - penalised[token], 0),

@@ -58,7 +58,7 @@ def test_the_tpu_presets_have_the_papers_draft_lengths():
         ("leviathan_ende", ["Theorem 3.8", "bleu", "7, 0.75, 0.02"]),
         ("leviathan_cnndm", ["rouge2", "2.4, 3.1"]),
         ("leviathan_alpha", ["bigram", "LOSSY"]),
-        ("chen_xsum", ["SIMULATED"]),
+        ("chen_xsum", ["SIMULATED", "rouge2: 15.7"]),
         ("chen_humaneval", ["pass@1"]),
         ("sweep", ["bigram"]),
     ],
@@ -73,10 +73,11 @@ def test_every_tiny_preset_runs(tmp_path, capsys, name, expected):
     assert '"text"' not in (tmp_path / "summary.json").read_text()
     for row in summary.timing:
         assert len(row["rounds_by_accepted"]) == row["k"] + 1
-        assert row["speedup_interval"][0] <= row["speedup_interval"][1]
-    for row in summary.quality:
-        if row["temperature"] == 0 and "scores" in row:
-            assert row["scores"] == summary.plain_of(row)["scores"]
+        assert (row["speedup_interval"] is None) == (row["prompts"] == row["batch_size"])
+    for row in summary.speculative:
+        if row["temperature"] == 0:
+            assert (row["scores"], row["identical"]) == (summary.plain_of(row)["scores"], 1)
+    for row in summary.alpha:
         assert all(one["value"] > row["alpha"]["value"] for one in row["lossy_alpha"].values())
     assert (tmp_path / "speedup_by_k.png").exists() == (name == "sweep")
 
@@ -101,21 +102,24 @@ def test_a_killed_run_resumes_and_another_config_is_refused(tmp_path):
 
 def test_only_runs_the_cells_named_and_what_they_need(tmp_path):
     config = get("leviathan_alpha", "tiny")
-    config.only = "bigram-t1"
+    config.only = "alpha-t1"
     summary = runner.run(config, tmp_path)
-    assert (len(summary.plain), len(summary.quality), summary.cells_missing) == (1, 1, 4)
+    assert (len(summary.plain), len(summary.alpha), summary.cells_missing) == (1, 2, 2)
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["sweep.py:tiny", "--config.sede=1"], "sede"),
-        (["sweep.py:tiny", "--config.studies.k.timde=1"], "timde"),
+        (["sweep.py:tiny", "--config.studies.drafts.timde=1"], "timde"),
         (["sweep.py:tiny", "--config.seed=many"], "many"),
-        (["sweep.py:tiny", "--config.studies.k.top_p=2"], "study 'k': top_p"),
-        (["sweep.py:tiny", "--config.studies.k.timed=99"], "from 1 to 2, not 99"),
+        (["sweep.py:tiny", "--config.studies.drafts.top_p=2"], "study 'drafts': top_p"),
+        (["sweep.py:tiny", "--config.studies.drafts.timed=99"], "from 1 to 2, not 99"),
         (["sweep.py:tiny", "--config.only=nothing"], "no cell to run"),
-        (["sweep.py:tiny", "--config.studies.k.task.split=train"], "apart from what is measured"),
+        (
+            ["sweep.py:tiny", "--config.studies.drafts.task.split=train"],
+            "apart from what is measured",
+        ),
         (["sweep.py:huge"], "tiny, cpu, tpu"),
         (["absent.py:tiny"], "absent"),
     ],
@@ -170,7 +174,7 @@ def test_plots_show_the_measured_points(plot, field, values):
         row | {field: value, "speedup": 2.0 + i, "draft_parameters": 10**i}
         for i, value in enumerate(values)
     ]
-    summary = Summary({"name": "n"}, [{"hardware": "h"}], rows, [], rows, 0)
+    summary = Summary({"name": "n"}, [{"hardware": "h"}], rows, [], rows, [], 0)
     axes = plots.PLOTS[plot](summary).axes[-1]
     assert list(axes.containers[0][0].get_ydata()) == [2, 3]
     assert axes.get_xlabel()
