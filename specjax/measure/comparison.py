@@ -32,7 +32,9 @@ class Comparison:
     tokens_per_round: float
     c: float
     verify_cost: float
-    predicted_speedup: float  # tokens_per_round / (k c + verify_cost)
+    predicted_speedup: (
+        float  # tokens_per_round / (k c + verify_cost), times the ratio of Run.running
+    )
     identical: float  # The share of prompts; sampled outputs agree only in distribution.
     k: int
     batch_size: int
@@ -51,6 +53,12 @@ class Run:
         return [completion for batch in self.timings for completion in batch.completions]
 
     @property
+    def running(self) -> float:
+        """The mean number of rows in a round: a batch lasts until its slowest row ends."""
+        rounds = [[completion.rounds for completion in batch.completions] for batch in self.timings]
+        return sum(map(sum, rounds)) / sum(map(max, rounds))
+
+    @property
     def side(self) -> Side:
         return Side(**vars(timing.summarise(self.timings)), compile_s=self.compile_s)
 
@@ -66,14 +74,22 @@ def compare(
     batches = engines[0].batches(rows)
     logger.info("Compiling")
     compile_s = [timing.time_warm_up(engine, rows) for engine in everyone]
-    timers = [
-        None if engine.drafter is None else PassTimer(engine, batches[0]) for engine in engines
-    ]
+    # One row always runs. In a larger batch, how many do is known only afterwards.
+    alone = len(batches[0]) == 1
+    timers = [PassTimer(e, batches[0], (1, 1)) if alone and e.drafter else None for e in engines]
 
     def after_batch() -> None:
         for timer in filter(None, timers):
             timer.sample(-(-PASS_SAMPLES // (repeats * len(batches))))
         progress()
+
+    def costs(engine: Engine, run: Run, timer: PassTimer | None) -> PassCosts:
+        if engine.drafter is None:
+            return PassCosts(0.0, 1.0)
+        if timer is None:
+            timer = PassTimer(engine, batches[0], (round(plain.running), round(run.running)))
+            timer.sample(PASS_SAMPLES)
+        return timer.costs()
 
     logger.info("Timing %d prompts, plain and speculative in turns", len(rows))
     timings = timing.time_in_turns(everyone, batches * repeats, after_batch)
@@ -81,17 +97,15 @@ def compare(
     if any(c.finish_reason == "error" for run in (plain, *runs) for c in run.completions):
         raise InputError("the target's logits are not finite, so there is nothing to time")
     return plain, [
-        (run, _comparison(plain, run, engine, timer, len(rows)))
+        (run, _comparison(plain, run, engine, costs(engine, run, timer), len(rows)))
         for run, engine, timer in zip(runs, engines, timers, strict=True)
     ]
 
 
-def _comparison(
-    plain: Run, run: Run, engine: Engine, timer: PassTimer | None, prompts: int
-) -> Comparison:
+def _comparison(plain: Run, run: Run, engine: Engine, costs: PassCosts, prompts: int) -> Comparison:
     slow, fast, outputs = plain.side, run.side, run.completions
     k = 0 if engine.drafter is None else engine.drafter.size
-    costs = PassCosts(0.0, 1.0) if timer is None else timer.costs()
+    round_cost = float(theory.round_cost(k, costs.c, costs.verify_cost))
     tokens_per_round = fast.tokens / sum(completion.rounds for completion in outputs)
     same = [a.tokens == b.tokens for a, b in zip(plain.completions, outputs, strict=True)]
     return Comparison(
@@ -103,8 +117,7 @@ def _comparison(
         tokens_per_round=tokens_per_round,
         c=costs.c,
         verify_cost=costs.verify_cost,
-        predicted_speedup=tokens_per_round
-        / float(theory.round_cost(k, costs.c, costs.verify_cost)),
+        predicted_speedup=tokens_per_round * run.running / plain.running / round_cost,
         identical=sum(same) / len(same),
         k=k,
         batch_size=len(run.timings[0].completions),

@@ -13,6 +13,7 @@ import numpy as np
 from specjax.core import Drafter, Model, State, Tokens, distribution, loop
 from specjax.engine import Engine
 from specjax.engine.encoding import Row
+from specjax.engine.packing import shape_of
 
 Pass = Callable[[Model, Drafter, State], tuple[State, Any]]
 
@@ -52,15 +53,30 @@ def _jit(structure: Any, one_pass: Pass) -> Callable[..., tuple[State, Any]]:
     return jax.jit(run, donate_argnums=1)
 
 
-class PassTimer:
-    """Times the passes just after the prompts in `rows`. Call `sample` between other timings."""
+def _with_running(engine: Engine, rows: Sequence[Row], count: int) -> State:
+    batch = engine.begin(rows[:count], shape_of(rows, engine.batch_size))
+    if count < len(rows):
+        batch.advance(1)  # A drafter learns from its first round which rows are idle.
+    return batch.state
 
-    def __init__(self, engine: Engine, rows: Sequence[Row]) -> None:
+
+class PassTimer:
+    """Times the passes just after the prompts in `rows`. Call `sample` between other timings.
+
+    On a CPU a finished row costs nothing, so `running` says how many rows take part in a plain
+    step and in a speculative round.
+    """
+
+    def __init__(self, engine: Engine, rows: Sequence[Row], running: tuple[int, int]) -> None:
         assert engine.drafter is not None
         self._k = engine.drafter.size
         self._weights, structure = jax.tree.flatten((engine.target, engine.drafter))
-        self._passes = [_jit(structure, one_pass) for one_pass in (_step, _draft, _verify)]
-        self._state = engine.begin(rows).state
+        plain, speculative = running
+        self._passes = [
+            (_jit(structure, one_pass), count)
+            for one_pass, count in [(_step, plain), (_draft, speculative), (_verify, speculative)]
+        ]
+        self._states = {count: _with_running(engine, rows, count) for count in sorted({*running})}
         self._samples: list[list[float]] = []
         self._time_each()  # Compiles.
 
@@ -74,9 +90,9 @@ class PassTimer:
     def _time_each(self) -> list[float]:
         """In turns, as in a round, so that the draft's weights do not stay in the CPU's cache."""
         seconds = []
-        for one_pass in self._passes:
+        for one_pass, count in self._passes:
             started = time.perf_counter()
-            self._state, result = one_pass(self._weights, self._state)
+            self._states[count], result = one_pass(self._weights, self._states[count])
             result.block_until_ready()
             seconds.append(time.perf_counter() - started)
         return seconds
