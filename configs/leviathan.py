@@ -14,20 +14,13 @@ def tables_2_and_4(
 ) -> ConfigDict:
     """`timed` and `scored` are the `cpu` preset's."""
 
-    def family(prefix: str, style: str, target: str, drafts: dict, **sizes: int) -> ConfigDict:
+    def family(prefix: str, style: str, target: str, drafts: dict, **fields: object) -> ConfigDict:
         worded = task(data, style, max_source_tokens=max_source_tokens)
-        return study(
-            prefix + target,
-            drafts,
-            worded,
-            temperatures=(0.0, 1.0),
-            scored_drafts=("small",),
-            **sizes,
-        )
+        return study(prefix + target, drafts, worded, temperatures=(0.0, 1.0), **fields)
 
-    def on_cpu(prefix: str, style: str) -> ConfigDict:
+    def on_cpu(prefix: str, style: str, **fields: object) -> ConfigDict:
         drafts = {size: draft(prefix + size, (CPU_K,)) for size in ("small", "base")}
-        return family(prefix, style, "large", drafts, timed=timed, scored=scored)
+        return family(prefix, style, "large", drafts, timed=timed, scored=scored, **fields)
 
     gamma = {cell: (row.k,) for cell, row in LEVIATHAN[name].items()}
     papers = {
@@ -39,7 +32,11 @@ def tables_2_and_4(
         tiny={
             "t5": tiny_study("t5", task(data, "t5", max_source_tokens=24), temperatures=(0.0, 1.0))
         },
-        cpu={"t5": on_cpu(T5, "t5"), "flan": on_cpu(FLAN, "flan")},
-        tpu={"xxl": family(FLAN, "flan", "xxl", papers, timed=200, scored=500)},
+        cpu={"t5": on_cpu(T5, "t5", scored_drafts=("small",)), "flan": on_cpu(FLAN, "flan")},
+        tpu={
+            "xxl": family(
+                FLAN, "flan", "xxl", papers, timed=200, scored=500, scored_drafts=("small",)
+            )
+        },
     )
     return experiment(name, preset, studies)

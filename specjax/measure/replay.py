@@ -11,7 +11,18 @@ import numpy as np
 from flax import struct
 from jax import lax
 
-from specjax.core import Drafter, Model, Outcome, Prefill, State, Tokens, distribution, loop, rows
+from specjax.core import (
+    Drafter,
+    Model,
+    Outcome,
+    Output,
+    Prefill,
+    State,
+    Tokens,
+    distribution,
+    loop,
+    rows,
+)
 from specjax.core.sampling import penalise
 from specjax.drafters import ModelDrafter
 from specjax.engine import Engine
@@ -51,13 +62,45 @@ def overlaps(
     leniences: Sequence[float] = (1.0,),
     progress: Callable[[float], object] = lambda _: None,
 ) -> list[np.ndarray]:
-    """Σ min(p / l, q) for each output, as [token, drafter, lenience]. The target walks once."""
+    """Σ min(p / l, q) for each output, as [token, drafter, lenience]. The target walks once.
+
+    The outputs must be the target's own. Greedy ones then say what p was, and it need not walk.
+    """
+    greedy = not any(row.settings.temperature for row in prompts)
+    if greedy and all(isinstance(drafter, ModelDrafter) for drafter in drafters):
+        score = jax.tree_util.Partial(_agreements, np.array(leniences, np.float32))
+        return _walk(
+            engine.replace(target=_Silent(engine.target)),
+            drafters,
+            prompts,
+            outputs,
+            score,
+            progress,
+        )
     score = jax.tree_util.Partial(_overlaps, np.array(leniences, np.float32))
     return _walk(engine, drafters, prompts, outputs, score, progress)
 
 
 def joined(scores: Sequence[Scores]) -> Scores:
     return jax.tree.map(lambda *arrays: np.concatenate(arrays, dtype=np.float64), *scores)
+
+
+class _Silent(struct.PyTreeNode):
+    """Stands in for a target whose logits nobody reads. Its `prefill` gives only the context."""
+
+    target: Model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "target"), name)
+
+    def prefill(self, prompt: Tokens, room: int, hidden_layers: tuple[int, ...] = ()) -> Prefill:
+        return Prefill(None, self.target.prefill(prompt, room).context)  # XLA drops the rest.
+
+    def extend(self, cache: None, tokens: Tokens, **_: Any) -> tuple[Output, None]:
+        return Output(jnp.zeros((*tokens.ids.shape, self.target.vocab_size))), None
+
+    def commit(self, cache: None, count: jax.Array) -> None:
+        return None
 
 
 class _Panel(struct.PyTreeNode):
@@ -158,6 +201,13 @@ def _overlaps(
 ) -> jax.Array:
     lenient = distribution(logits, state.sampling, state.history)[0] / leniences[:, None]
     return jnp.stack([jnp.minimum(lenient, q[:, None]).sum(-1) for q in qs], axis=1)
+
+
+def _agreements(
+    leniences: jax.Array, state: State, logits: jax.Array, qs: list[jax.Array], tokens: jax.Array
+) -> jax.Array:
+    """p is one-hot at the token, so lenience changes nothing."""
+    return jnp.stack([rows.take(q, tokens) for q in qs], axis=1)[..., None] + 0 * leniences
 
 
 def _scores(state: State, logits: jax.Array, qs: list[jax.Array], tokens: jax.Array) -> Scores:
