@@ -2,8 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OFFLINE := $(BIN)/python tests/offline.py
 
-.PHONY: demo test test-slow test-seqio lint install
+.PHONY: demo test test-slow test-scaling test-full-size test-seqio lint install
 
 demo: install
 	$(BIN)/specjax generate --target google-t5/t5-large --draft google-t5/t5-small --trace \
@@ -16,9 +17,14 @@ test: install
 test-slow: $(VENV)/.experiments
 	$(BIN)/pytest -q -m slow
 
-# TensorFlow looks for a cloud metadata server, so where the system allows it gets no network.
+test-scaling: $(VENV)/.scaling
+	$(OFFLINE) $(BIN)/pytest -q -m 'scaling and not full_size'
+
+test-full-size: $(VENV)/.scaling
+	$(OFFLINE) $(BIN)/pytest -q -m full_size
+
 test-seqio: $(VENV)/.seqio
-	$$(unshare -rn true 2>/dev/null && echo unshare -rn) $(BIN)/pytest -q -m seqio
+	$(OFFLINE) $(BIN)/pytest -q -m seqio
 
 lint: $(VENV)/.experiments
 	$(BIN)/ruff check .
@@ -29,6 +35,10 @@ install: $(VENV)/.installed
 
 $(VENV)/.experiments $(VENV)/.seqio: $(VENV)/.%: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
+	@touch $@
+
+$(VENV)/.scaling: $(VENV)/.experiments
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[gcs,tpu]'
 	@touch $@
 
 $(VENV)/.installed: pyproject.toml

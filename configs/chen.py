@@ -8,6 +8,7 @@ from configs.common import draft, study
 
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
 PAPER_K = 4
+SIXTEEN_CHIPS = ("v4:2x2x4", "model=16")
 FIGURE_1_KS = (1, 2, 3, 4, 5, 6, 7)
 
 

@@ -5,12 +5,14 @@
 Scoring RUNS GENERATED CODE (see docs/tasks.md); `--config.run_code=False` turns that off.
 """
 
+from typing import Any
+
 from ml_collections import ConfigDict
 
 from configs import chen
 from configs.common import experiment, pick, task, tiny_study
 
-SAMPLING = {"temperatures": (0.8,), "top_p": 0.95}
+SAMPLING: dict[str, Any] = {"temperatures": (0.8,), "top_p": 0.95}
 
 
 def get_config(preset: str = "") -> ConfigDict:
@@ -28,4 +30,4 @@ def get_config(preset: str = "") -> ConfigDict:
             "simulated": chen.chinchilla_shapes(problems, 0.85, **SAMPLING),
         },
     )
-    return experiment("chen_humaneval", preset, studies, run_code=True)
+    return experiment("chen_humaneval", preset, studies, chen.SIXTEEN_CHIPS, run_code=True)

@@ -29,4 +29,4 @@ def get_config(preset: str = "") -> ConfigDict:
             "simulated": chen.chinchilla_shapes(xsum(700), 0.71, temperatures=(1.0,), top_p=0.8),
         },
     )
-    return experiment("chen_xsum", preset, studies)
+    return experiment("chen_xsum", preset, studies, chen.SIXTEEN_CHIPS)

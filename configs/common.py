@@ -47,6 +47,7 @@ def study(
     target: str, drafts: dict[str, ConfigDict], task: ConfigDict, **fields: Any
 ) -> ConfigDict:
     defaults = {
+        "tokenizer": "",
         "temperatures": (0.0,),
         "top_p": 1.0,
         "top_k": 0,
@@ -63,8 +64,14 @@ def study(
 
 
 def experiment(
-    name: str, preset: str, studies: dict[str, ConfigDict], run_code: bool = False
+    name: str,
+    preset: str,
+    studies: dict[str, ConfigDict],
+    tpu: tuple[str, str] = ("v4:2x2x1", "model=4"),
+    run_code: bool = False,
 ) -> ConfigDict:
+    """`tpu` is that preset's topology and mesh."""
+    topology, mesh = tpu if preset == "tpu" else ("", "")
     return ConfigDict(
         {
             "name": name,
@@ -74,9 +81,12 @@ def experiment(
             "data_dir": str(HERE / "tiny_data") if preset == "tiny" else "",
             "dtype": "bfloat16",
             "kernel": "auto",
+            "topology": topology,
+            "mesh": mesh,
+            "draft_sharding": "auto",
             "verifier": "token",  # Algorithm 1, whatever the library's default may be.
             "seed": 0,
-            "scoring_batch_size": 2 if preset == "tiny" else 25,
+            "scoring_batch_size": pick(preset, tiny=2, cpu=25, tpu=16),
             "ngram_examples": 20_000,
             "run_code": run_code,
         }

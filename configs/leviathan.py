@@ -6,7 +6,9 @@ from configs.common import draft, experiment, pick, study, task, tiny_study
 from experiments.published import LEVIATHAN
 
 T5, FLAN = "google-t5/t5-", "google/flan-t5-"
-CPU_K = 3  # On a CPU the verifying pass grows with K, so the paper's γ would not pay.
+# As in the paper, a sequence is decoded on one chip. The smallest v4 has four, which share scoring.
+ONE_CHIP_A_ROW = ("v4:2x2x1", "data=4")
+CPU_K = 3  # On many CPUs the verifying pass grows with K. configs/sweep.py times other lengths.
 
 
 def tables_2_and_4(
@@ -39,4 +41,4 @@ def tables_2_and_4(
             )
         },
     )
-    return experiment(name, preset, studies)
+    return experiment(name, preset, studies, ONE_CHIP_A_ROW)

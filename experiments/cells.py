@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from experiments.materials import Materials
-from experiments.plan import NGRAM_ORDERS, Cell, ks_of
+from experiments.plan import NGRAM_ORDERS, Cell, ks_of, scored_k
 from experiments.workdir import Json
 from specjax import Completion, Engine, InputError
 from specjax.intervals import bootstrap
@@ -30,8 +30,7 @@ def measure(
         scores, outputs = _score(cell, materials, materials.plain, progress)
         figures = [{"examples": study.scored, "samples": study.samples, "scores": scores}]
     else:
-        ks = ks_of(study.drafts[cell.draft], cell.temperature)
-        k = ks[len(ks) // 2]
+        k = scored_k(study.drafts[cell.draft], cell.temperature)
         scores, outputs = _score(cell, materials, materials.engine(cell.draft, k), progress)
         same = np.mean([a["tokens"] == b["tokens"] for a, b in zip(outputs, plain, strict=True)])
         figures = [{"draft": cell.draft, "k": k, "scores": scores, "identical": float(same)}]
@@ -40,7 +39,7 @@ def measure(
 
 
 def _about_draft(label: str, materials: Materials) -> Json:
-    about = {"draft": label, "draft_parameters": materials.parameters(label)}
+    about = {"draft": label, "draft_parameters": materials.models.parameters(label)}
     if materials.study.drafts[label].model in NGRAM_ORDERS:
         about["ngram_examples"] = len(materials.ngram_examples())
     return about
@@ -106,7 +105,7 @@ def _alphas(
     rows = materials.rows(study.scored, cell.temperature, study.samples)[:: study.samples]
     texts = [output["tokens"] for output in plain[:: study.samples]]
     leniences = study.leniences if cell.temperature else ()  # They leave a greedy row as it is.
-    drafters = [materials.drafter(label, 1) for label in study.drafts]
+    drafters = [materials.models.drafter(label, 1) for label in study.drafts]
     shared = overlaps(materials.plain, drafters, rows, texts, (1.0, *leniences), progress)
     categories = [example.category for example in materials.task(study.scored).examples]
 

@@ -1,36 +1,38 @@
 """The models and prompts of one study, each loaded when a cell first needs it."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-import jax
 from ml_collections import ConfigDict
 
-import specjax
-from experiments.plan import NGRAM_ORDERS, settings_of
-from specjax import Engine, InputError, ModelDrafter
-from specjax.checkpoints import load_models, open_checkpoint
-from specjax.core.lossy import Simulated
-from specjax.drafters import fit_ngram
+from experiments.models import Models
+from experiments.plan import settings_of
+from specjax import Engine, InputError
+from specjax.checkpoints.tokenizers import load_tokenizer
 from specjax.engine.encoding import Row
 from specjax.engine.loading import require_same_tokenizer
+from specjax.models import T5Config
 from specjax.tasks import Example, Task, load_seqio_task, load_task
 
 
 class Materials:
     def __init__(self, config: ConfigDict, study: ConfigDict) -> None:
         self.config, self.study = config, study
-        self._drafts: dict[str, Any] = {}
         # Cheap, and finds a wrong name or too large a count before any cell is run.
         self._task = functools.cache(self._load_task)
-        self._task(max(study.timed, study.scored), study.task.split)
-        names = {study.target, *(draft.model for draft in study.drafts.values())} - set(
-            NGRAM_ORDERS
+        task = self.task(max(study.timed, study.scored))
+        self.models = Models(config, study, self._ngram_texts)
+        target = self.models.checkpoints[study.target]
+        for checkpoint in self.models.checkpoints.values():
+            require_same_tokenizer(target, checkpoint)
+        named = study.tokenizer and load_tokenizer(
+            study.tokenizer, isinstance(target.config, T5Config)
         )
-        self.checkpoints = {name: open_checkpoint(name) for name in sorted(names)}
-        for checkpoint in self.checkpoints.values():
-            require_same_tokenizer(self.checkpoints[study.target], checkpoint)
+        self._tokenizer = task.tokenizer or named or target.open_tokenizer()
+        if self._tokenizer is None:
+            raise InputError(
+                f"{study.target} has no tokenizer; name one in the study's `tokenizer`"
+            )
 
     def ngram_examples(self) -> Sequence[Example]:
         return self._task(self.config.ngram_examples, "train").examples
@@ -40,26 +42,10 @@ class Materials:
 
     @functools.cached_property
     def plain(self) -> Engine:
-        config, study = self.config, self.study
-        engine = specjax.load(
-            study.target,
-            verifier=Simulated(study.simulated_alpha) if study.simulated_alpha else config.verifier,
-            dtype=config.dtype,
-            kernel=config.kernel,
-            batch_size=config.scoring_batch_size,
-        )
-        return engine.replace(
-            tokenizer=self.task(max(study.timed, study.scored)).tokenizer or engine.tokenizer
-        )
-
-    def drafter(self, label: str, k: int) -> ModelDrafter:
-        return ModelDrafter(self._draft(label), k, self.plain.target.vocab_size)
+        return self.models.plain.replace(tokenizer=self._tokenizer)
 
     def engine(self, draft: str, k: int) -> Engine:
-        return self.plain.replace(drafter=self.drafter(draft, k))
-
-    def parameters(self, draft: str) -> int:
-        return sum(leaf.size for leaf in jax.tree.leaves(self._draft(draft)))
+        return self.plain.replace(drafter=self.models.drafter(draft, k))
 
     def rows(self, count: int, temperature: float, samples: int = 1) -> list[Row]:
         task = self.task(count)
@@ -95,24 +81,7 @@ class Materials:
             run_code=config.run_code,
         )
 
-    def _draft(self, label: str) -> Any:
-        if label not in self._drafts:
-            draft = self.study.drafts[label]
-            model: Any = self.plain.target
-            if draft.model in NGRAM_ORDERS:
-                model = self._count_ngrams(NGRAM_ORDERS[draft.model])
-            elif draft.model != self.study.target:
-                checkpoint = self.checkpoints[draft.model]
-                (model,) = load_models([checkpoint], self.config.dtype, self.config.kernel)
-            self._drafts[label] = model.first_layers(draft.layers) if draft.layers else model
-        return self._drafts[label]
-
-    def _count_ngrams(self, order: int) -> Any:
-        """From the answers of the training split, never from what is measured."""
-        target: Any = self.plain.target
-        if self.plain.tokenizer is None:
-            raise InputError("an n-gram draft needs a tokenizer")
-        examples = self.ngram_examples()
-        texts = (self.plain.tokenizer.encode(example.reference or "") for example in examples)
-        start = target.config.start_token if target.is_encoder_decoder else None
-        return fit_ngram(texts, target.vocab_size, order, start)
+    def _ngram_texts(self) -> Iterator[list[int]]:
+        """The answers of the training split, never what is measured."""
+        assert self._tokenizer is not None
+        return (self._tokenizer.encode(one.reference or "") for one in self.ngram_examples())

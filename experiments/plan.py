@@ -1,6 +1,7 @@
 """Checks a config and lists its cells, without loading anything."""
 
 import dataclasses
+import re
 from collections.abc import Iterator
 from typing import Literal
 
@@ -44,6 +45,11 @@ def ks_of(draft: ConfigDict, temperature: float) -> tuple[int, ...]:
     return tuple(draft.sampled_ks if temperature and draft.sampled_ks else draft.ks)
 
 
+def scored_k(draft: ConfigDict, temperature: float) -> int:
+    ks = ks_of(draft, temperature)
+    return ks[len(ks) // 2]
+
+
 def settings_of(config: ConfigDict, study: ConfigDict, temperature: float) -> Settings:
     return Settings(
         temperature=temperature,
@@ -65,6 +71,21 @@ def plan(config: ConfigDict) -> list[Cell]:
             raise InputError(f"study {name!r}: {error}") from error
         cells += _cells(name, study)
     return list(dict.fromkeys(cells))
+
+
+def chosen_cells(config: ConfigDict) -> list[Cell]:
+    """Those that `only` names, and those that they need."""
+    planned = plan(config)
+    try:
+        chosen = [cell for cell in planned if re.search(config.only, cell.name)]
+    except re.error as error:
+        raise InputError(f"only must be a regular expression: {error}") from error
+    if not chosen:
+        raise InputError(
+            f"there is no cell to run; the config has: {', '.join(c.name for c in planned)}"
+        )
+    wanted = {*chosen, *(cell.needs for cell in chosen)}
+    return [cell for cell in planned if cell in wanted]
 
 
 def _check(config: ConfigDict, study: ConfigDict) -> None:

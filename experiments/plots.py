@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
+from experiments import published
 from experiments.results import Summary, grouped
 from experiments.workdir import Json
 from specjax import theory
@@ -14,18 +15,20 @@ from specjax import theory
 _SETTINGS = {"draft": "{}", "temperature": "T = {:g}", "batch_size": "batch {}", "k": "K = {}"}
 
 
+def _label(row: Json, keys: Sequence[str]) -> str:
+    shown = (key for key in keys if (key, row[key]) != ("batch_size", 1))
+    label = f"{row['study']}: {', '.join(_SETTINGS[key].format(row[key]) for key in shown)}"
+    return label.replace("$", r"\$") + (" (simulated)" if row["simulated_alpha"] else "")
+
+
 def _series(rows: Sequence[Json], along: str, by: str | None = None) -> dict[str, list[Json]]:
     """Runs of rows that differ only in `along`, by a label that names the rest."""
     fixed = [key for key in _SETTINGS if key != along]
-    series = {}
-    for (study, *values), group in grouped(rows, "study", *fixed).items():
-        if len(group) > 1:
-            named = (_SETTINGS[key].format(value) for key, value in zip(fixed, values, strict=True))
-            label = f"{study}: {', '.join(named)}" + (
-                " (simulated)" if group[0]["simulated_alpha"] else ""
-            )
-            series[label.replace("$", r"\$")] = sorted(group, key=lambda row: row[by or along])
-    return series
+    return {
+        _label(group[0], fixed): sorted(group, key=lambda row: row[by or along])
+        for group in grouped(rows, "study", *fixed).values()
+        if len(group) > 1
+    }
 
 
 def _figure(summary: Summary, xlabel: str, *ylabels: str) -> tuple[Figure, list[Axes]]:
@@ -38,14 +41,17 @@ def _figure(summary: Summary, xlabel: str, *ylabels: str) -> tuple[Figure, list[
     return figure, panels
 
 
+def _errors(values: Sequence[float], intervals: Sequence) -> np.ndarray:
+    pairs = zip(values, intervals, strict=True)
+    bounds = np.array([interval or (value, value) for value, interval in pairs])
+    return np.maximum([values - bounds[:, 0], bounds[:, 1] - values], 0)
+
+
 def _with_intervals(
     axes: Axes, x: Sequence, values: Sequence[float], intervals: Sequence, label: str
 ) -> str:
     """Draws them, and gives the colour that they got."""
-    bounds = np.array(
-        [interval or (value, value) for value, interval in zip(values, intervals, strict=True)]
-    )
-    errors = np.maximum([values - bounds[:, 0], bounds[:, 1] - values], 0)
+    errors = _errors(values, intervals)
     return to_hex(
         axes.errorbar(x, values, errors, marker="o", capsize=3, label=label)[0].get_color()
     )
@@ -66,7 +72,7 @@ def against_k(summary: Summary) -> Figure | None:
     for label, rows in series.items():
         best = max(rows, key=lambda row: row["speedup"])
         colour = _speedups(axes, rows, "k", f"{label}; best K = {best['k']}")
-        if (alpha := summary.alpha_of(best)) is not None:
+        if len(rows) > 2 and (alpha := summary.alpha_of(best)) is not None:
             measured, c = [row["k"] for row in rows], np.median([row["c"] for row in rows])
             ks = np.linspace(measured[0], measured[-1])
             verify_cost = np.interp(ks, measured, [row["verify_cost"] for row in rows])
@@ -127,13 +133,49 @@ def against_draft_size(summary: Summary) -> Figure | None:
         )
         panels[1].plot(sizes, [row["c"] for row in rows], "o-", label=label)
         _speedups(panels[2], rows, "draft_parameters", label)
-        for size, row in zip(sizes, rows, strict=True):
-            panels[1].annotate(
-                row["draft"], (size, row["c"]), xytext=(4, -10), textcoords="offset points"
-            )
+    named = {
+        (row["draft"], row["draft_parameters"], summary.alpha_of(row) or 0.0)
+        for rows in series.values()
+        for row in rows
+    }
+    for name, size, alpha in sorted(named):
+        panels[0].annotate(
+            name, (size, alpha), xytext=(-6, 6), textcoords="offset points", ha="right"
+        )
+    panels[0].margins(0.2, 0.1)
     for axes in panels:
         axes.set_xscale("log")
     panels[1].legend(fontsize="small")
+    return figure
+
+
+def beside_the_paper(summary: Summary) -> Figure | None:
+    """The paper's models and hardware are not ours, unless the `tpu` preset was run."""
+    pairs = [
+        (row, paper)
+        for row in summary.timing
+        if (
+            paper := published.speedup(
+                summary.config["name"], row["draft"], row["temperature"], row["k"]
+            )
+        )
+    ]
+    if not pairs:
+        return None
+    figure, (axes,) = _figure(summary, "speed-up (95% interval)", "")
+    rows, places = [row for row, _ in pairs], np.arange(len(pairs))
+    values = [row["speedup"] for row in rows]
+    errors = _errors(values, [row["speedup_interval"] for row in rows])
+    axes.barh(places, values, 0.6, xerr=errors, capsize=3, alpha=0.5, label="measured")
+    predicted = [row["predicted_speedup"] for row in rows]
+    axes.plot(predicted, places, "o", color="tab:orange", label="from pass costs")
+    axes.plot(
+        [paper for _, paper in pairs], places, "k*", markersize=10, label="the paper, on TPU v4"
+    )
+    axes.axvline(1, color="grey", linewidth=1)
+    axes.set_yticks(places, [_label(row, ["draft", "temperature", "k"]) for row in rows])
+    axes.invert_yaxis()
+    figure.legend(loc="outside lower center", ncols=3, fontsize="small")
     return figure
 
 
@@ -153,6 +195,7 @@ def _against(along: str, xlabel: str) -> Callable[[Summary], Figure | None]:
 
 PLOTS = {
     "speedup_by_k": against_k,
+    "speedup_beside_the_paper": beside_the_paper,
     "chen_figure_1": chen_figure_1,
     "speedup_by_draft_size": against_draft_size,
     "speedup_by_temperature": _against("temperature", "temperature"),

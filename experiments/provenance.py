@@ -1,6 +1,7 @@
 """What a result was measured with."""
 
 import importlib.metadata
+import os
 import platform
 import subprocess
 from pathlib import Path
@@ -12,6 +13,8 @@ from specjax.kernels import describe_kernel
 
 
 def current_commit() -> str | None:
+    if commit := os.environ.get("SPECJAX_COMMIT"):  # A launcher ships the checkout without git.
+        return commit
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
         result = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
@@ -27,7 +30,7 @@ def provenance(materials: Materials, commit: str | None) -> Json:
         "versions": {"python": platform.python_version()}
         | {p: importlib.metadata.version(p) for p in packages},
         "revisions": {
-            name: checkpoint.revision for name, checkpoint in materials.checkpoints.items()
+            name: checkpoint.revision for name, checkpoint in materials.models.checkpoints.items()
         },
         "hardware": machine.describe_hardware(),
         "kernel": describe_kernel(materials.plain.target),

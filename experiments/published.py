@@ -72,3 +72,10 @@ CHEN = {
     },
     "chen_humaneval": {0.8: Chinchilla("pass@100", 45.1, 47.0, 14.1, 5.73, 2.46)},
 }
+
+
+def speedup(config: str, draft: str, temperature: float, k: int) -> float | None:
+    if chen := CHEN.get(config, {}).get(temperature):
+        return chen.speedup if k == 4 else None
+    row = LEVIATHAN.get(config, {}).get((draft, temperature))
+    return None if row is None else row.measured

@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections.abc import Iterable
-from pathlib import Path
 
 from experiments import workdir
 from experiments.workdir import Json
+from specjax.locations import Location, as_path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,8 +19,8 @@ class Summary:
     cells_missing: int
 
     @classmethod
-    def load(cls, folder: str | Path) -> "Summary":
-        return cls(**workdir.load(Path(folder, "summary.json")))
+    def load(cls, folder: Location) -> "Summary":
+        return cls(**workdir.load(as_path(folder) / "summary.json"))
 
     def acceptance_of(self, row: Json) -> Json:
         """The row of `alpha` that goes with a timing; empty if α was not measured."""

@@ -1,13 +1,18 @@
-"""python -m experiments.run --config configs/FILE.py:PRESET --workdir DIR [--config.FIELD=VALUE]"""
+"""python -m experiments.run --config configs/FILE.py:PRESET --workdir DIR [--config.FIELD=VALUE]
 
+With --plan in place of --workdir, it compiles for the config's topology and runs nothing."""
+
+import logging
+import os
 import sys
-from pathlib import Path
+from typing import Any
 
-from specjax import InputError
+from specjax import InputError, cluster
 from specjax.extras import require
 
 
-def main(argv: list[str]) -> None:
+def parse(argv: list[str]) -> Any:
+    """The flags `config`, `workdir` and `plan`."""
     config_flags = require("ml_collections.config_flags", "experiments")
     from absl import flags
 
@@ -16,13 +21,10 @@ def main(argv: list[str]) -> None:
         "config", help_string="FILE.py:PRESET", flag_values=values, sys_argv=argv
     )
     flags.DEFINE_string("workdir", None, "Where results go.", flag_values=values)
-    if len(argv) == 1 or {"-h", "--help"} & set(argv):
-        print(f"Usage: {__doc__}")
-        return
+    flags.DEFINE_bool("plan", False, "Only compile, and report memory.", flag_values=values)
     try:
         _, *extra = values(argv)
-        config = values.config
-        config.studies  # noqa: B018 (A config file that did not load fails at its first use.)
+        values.config.studies  # noqa: B018 (A config file that did not load fails at its first use.)
     except (
         flags.Error,
         AttributeError,
@@ -33,17 +35,35 @@ def main(argv: list[str]) -> None:
         ValueError,
     ) as error:
         raise InputError(f"bad config or flag: {error}") from error
-    if extra or not values.workdir:
+    if extra or not (values.workdir or values.plan):
         raise InputError(f"usage: {__doc__}")
+    return values
 
-    from experiments import runner, tables
 
-    print(tables.markdown(runner.run(config, Path(values.workdir).expanduser())), end="")
+def main(argv: list[str]) -> int:
+    if len(argv) == 1 or {"-h", "--help"} & set(argv):
+        print(f"Usage: {__doc__}")
+        return 0
+    values = parse(argv)
+    if values.plan:
+        os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Before JAX is imported: no chip is opened.
+    from experiments import fit, runner, tables
+
+    if not values.plan:
+        print(tables.markdown(runner.run(values.config, values.workdir)), end="")
+        return 0
+    lines = fit.check_fit(values.config)
+    print(tables.table(f"Compiled for {values.config.topology}, not run", lines))
+    return 0 if all(line["Fits"] for line in lines) else 1
 
 
 if __name__ == "__main__":
+    logging.getLogger("specjax").addHandler(logging.StreamHandler())
+    logging.getLogger("specjax").propagate = False
     try:
-        main(sys.argv)
+        with cluster.as_command():
+            status = main(sys.argv)
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+        status = 2
+    sys.exit(status)

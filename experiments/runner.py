@@ -2,45 +2,35 @@
 
 import gc
 import io
-import re
+import json
 from collections.abc import Sequence
-from pathlib import Path
 
 from ml_collections import ConfigDict
 
 from experiments import cells, tables
 from experiments.materials import Materials
-from experiments.plan import Cell, plan
+from experiments.plan import Cell, chosen_cells, plan
 from experiments.plots import PLOTS
 from experiments.progress import showing_progress
 from experiments.provenance import current_commit, provenance
 from experiments.results import Summary
 from experiments.workdir import Json, Workdir, load, save, write_atomically
-from specjax import InputError
+from specjax import cluster
+from specjax.locations import Location, as_path
 
 _FREE = ("only", "scoring_batch_size")  # These decide no result, so a rerun may change them.
 
 
-def run(config: ConfigDict, folder: Path) -> Summary:
+def run(config: ConfigDict, folder: Location) -> Summary:
+    """With several hosts, all run every cell, and the leader alone uses the folder."""
     commit = current_commit()  # Now: the checkout may move on during a long run.
-    planned = plan(config)
-    try:
-        chosen = [cell for cell in planned if re.search(config.only, cell.name)]
-    except re.error as error:
-        raise InputError(f"only must be a regular expression: {error}") from error
-    if not chosen:
-        raise InputError(
-            f"there is no cell to run; the config has: {', '.join(c.name for c in planned)}"
-        )
-    needed = {cell.needs for cell in chosen}
+    chosen = chosen_cells(config)
     resolved = {name: value for name, value in config.to_dict().items() if name not in _FREE}
+    cluster.require_same(json.dumps(config.to_dict() | {"data_dir": ""}, sort_keys=True), "configs")
 
     with Workdir(folder, resolved) as work:
-        waiting = [
-            c
-            for c in planned
-            if (c in chosen or c in needed) and not work.cell_file(c.name).exists()
-        ]
+        finished = cluster.on_leader(work.finished)
+        waiting = [cell for cell in chosen if cell.name not in finished]
         studies = {
             name: Materials(config, config.studies[name])
             for name in dict.fromkeys(c.study for c in waiting)
@@ -52,17 +42,19 @@ def run(config: ConfigDict, folder: Path) -> Summary:
             if all(later.study != cell.study for later in waiting[index:]):
                 del studies[cell.study]
                 gc.collect()  # Frees this study's weights before the next one's are loaded.
-        return _report(resolved, planned, work)
+        return Summary(**cluster.on_leader(lambda: vars(_report(resolved, plan(config), work))))
 
 
 def _run_cell(
     cell: Cell, title: str, materials: Materials, work: Workdir, commit: str | None
 ) -> None:
+    def earlier(other: Cell) -> Json:
+        return cluster.on_leader(lambda: load(work.cell_file(other.name)))
+
     with showing_progress(title) as advance:
-        result = cells.measure(
-            cell, materials, lambda other: load(work.cell_file(other.name)), advance
-        )
-        save(work.cell_file(cell.name), result | {"provenance": provenance(materials, commit)})
+        result = cells.measure(cell, materials, earlier, advance)
+        result["provenance"] = provenance(materials, commit)
+        cluster.on_leader(lambda: save(work.cell_file(cell.name), result))
 
 
 def _report(config: Json, planned: Sequence[Cell], work: Workdir) -> Summary:
@@ -76,10 +68,16 @@ def _report(config: Json, planned: Sequence[Cell], work: Workdir) -> Summary:
             sources.append(result["provenance"])
     shareable = {name: value for name, value in config.items() if name != "data_dir"}
     summary = Summary(shareable, sources, **figures, cells_missing=len(planned) - len(finished))
-    save(work.path / "summary.json", vars(summary))
-    write_atomically(work.path / "results.md", tables.markdown(summary))
+    write_report(summary, work.path)
+    return summary
+
+
+def write_report(summary: Summary, folder: Location) -> None:
+    """All that may be shared: it holds no text of any data set."""
+    path = as_path(folder)
+    save(path / "summary.json", vars(summary))
+    write_atomically(path / "results.md", tables.markdown(summary))
     for name, plot in PLOTS.items():
         if (figure := plot(summary)) is not None:
             figure.savefig(picture := io.BytesIO(), format="png", dpi=130)
-            write_atomically(work.path / f"{name}.png", picture.getvalue())
-    return summary
+            write_atomically(path / f"{name}.png", picture.getvalue())

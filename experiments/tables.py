@@ -1,6 +1,7 @@
 """A summary as Markdown, with the published figures beside ours."""
 
 import re
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,13 +21,14 @@ def markdown(summary: Summary) -> str:
         f"**Unfinished: {summary.cells_missing} cells are missing.**"
         if summary.cells_missing
         else "",
-        _table("Studies", [_study(name, study) for name, study in config["studies"].items()]),
-        _table("Speed", [_speed(summary, row) for row in summary.timing]),
-        _table("Where speculation stops paying", _break_even(summary)),
-        _table("Acceptance", [_acceptance(summary, row) for row in summary.alpha]),
-        _table("Acceptance by category", _by_category(summary)),
-        _table("Acceptance with lenience (LOSSY)", _lenient(summary)),
-        _table("Scores", [line for row in summary.plain for line in _scores(summary, row)]),
+        table("Studies", [_study(name, study) for name, study in config["studies"].items()]),
+        table("Speed", [_speed(summary, row) for row in summary.timing]),
+        table("The best K", best_ks(summary)),
+        table("Where speculation stops paying (the interval reaches 1)", _break_even(summary)),
+        table("Acceptance", [_acceptance(summary, row) for row in summary.alpha]),
+        table("Acceptance by category", by_category(summary)),
+        table("Acceptance with lenience (LOSSY)", _lenient(summary)),
+        table("Scores", [line for row in summary.plain for line in _scores(summary, row)]),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
@@ -42,7 +44,7 @@ def _text(value: Any) -> str:
     )
 
 
-def _table(title: str, rows: Sequence[Json]) -> str:
+def table(title: str, rows: Sequence[Json]) -> str:
     names = dict.fromkeys(name for row in rows for name, value in row.items() if value is not None)
     lines = [
         list(names),
@@ -98,11 +100,33 @@ def _speed(summary: Summary, row: Json) -> Json:
     return line
 
 
+def best_ks(summary: Summary) -> list[Json]:
+    lines = []
+    for rows in grouped(summary.timing, "study", "draft", "temperature", "batch_size").values():
+        if len(rows) > 1:
+            best = max(rows, key=lambda row: row["speedup"])
+            alpha, c = summary.alpha_of(best), statistics.median(row["c"] for row in rows)
+            lines.append(
+                _which(best)
+                | {
+                    "Batch": best["batch_size"],
+                    "α": alpha,
+                    "c": f"{c:.3f}",
+                    "K timed": ", ".join(str(row["k"]) for row in rows),
+                    "Best": best["k"],
+                    "Speed-up": {"value": best["speedup"], "interval": best["speedup_interval"]},
+                    "Best by Theorem 3.8": None if alpha is None else theory.best_k(alpha, c),
+                }
+            )
+    return lines
+
+
 def _break_even(summary: Summary) -> list[Json]:
     lines = []
     for rows in grouped(summary.timing, "study", "draft", "temperature", "k").values():
         if len(rows) > 1:
-            losing = min((row["batch_size"] for row in rows if row["speedup"] <= 1), default=None)
+            no_gain = (row for row in rows if (row["speedup_interval"] or [row["speedup"]])[0] <= 1)
+            losing = min((row["batch_size"] for row in no_gain), default=None)
             largest = max(row["batch_size"] for row in rows)
             lines.append(
                 _which(rows[0]) | {"K": rows[0]["k"], "Batch": losing or f"above {largest}"}
@@ -121,7 +145,7 @@ def _acceptance(summary: Summary, row: Json) -> Json:
     }
 
 
-def _by_category(summary: Summary) -> list[Json]:
+def by_category(summary: Summary) -> list[Json]:
     return [
         _which(row) | {"Category": category, "α": alpha}
         for row in summary.alpha

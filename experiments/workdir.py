@@ -3,38 +3,41 @@
 import json
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import filelock
+from etils import epath
 
-from specjax import InputError
+from specjax import InputError, cluster
+from specjax.locations import Location, as_path, is_remote, names_in, reading
 
 FORMAT_VERSION = 1
 Json = dict[str, Any]
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
+def write_atomically(path: epath.Path, content: str | bytes) -> None:
     """After a kill or a full disk, `path` holds the old content or the new, never a part."""
+    data = content.encode() if isinstance(content, str) else content
+    if is_remote(path):
+        path.write_bytes(data)  # An object appears whole or not at all.
+        return
     partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content.encode() if isinstance(content, str) else content)
+    with open(partial, "wb") as file:
+        file.write(data)
         file.flush()
         os.fsync(file.fileno())
-    partial.replace(path)
+    os.replace(partial, path)
 
 
-def save(path: Path, content: Json) -> None:
+def save(path: epath.Path, content: Json) -> None:
     write_atomically(
         path, json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1) + "\n"
     )
 
 
-def load(path: Path) -> Json:
-    try:
+def load(path: epath.Path) -> Json:
+    with reading(path):
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path}: {error}") from error
     version = content.pop("format_version", None) if isinstance(content, dict) else None
     if version != FORMAT_VERSION:
         raise InputError(
@@ -52,38 +55,49 @@ def _differences(old: Any, new: Any, path: str = "config") -> Iterator[str]:
 
 
 class Workdir:
-    """Use it in a `with` block, which keeps other runs out."""
+    """Use it in a `with` block, which keeps other runs out of a local folder."""
 
-    def __init__(self, path: Path, config: Json) -> None:
-        self.path, self._config = path, json.loads(json.dumps(config))
-        self._lock = filelock.FileLock(path / ".lock", timeout=0)
+    def __init__(self, path: Location, config: Json) -> None:
+        self.path, self._config = as_path(path), json.loads(json.dumps(config))
+        self._lock = None if is_remote(path) else filelock.FileLock(self.path / ".lock", timeout=0)
 
     def __enter__(self) -> "Workdir":
-        config_file = self.path / "config.json"
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            if not config_file.exists() and any(self.path.glob("[!.]*")):
-                raise InputError(f"{self.path} holds other files; give a new or empty work folder")
-            self._lock.acquire()
-        except filelock.Timeout as error:
-            raise InputError(f"another run is using {self.path}") from error
-        except OSError as error:
-            raise InputError(
-                f"cannot use {self.path} as a work folder: {error.strerror}"
-            ) from error
-        # With no cell yet there is nothing to mix up, so a mistyped config can just be corrected.
-        if not any(self.path.glob("cells/*.json")):
-            save(config_file, {"config": self._config})
-        elif changed := next(_differences(load(config_file)["config"], self._config), None):
-            self._lock.release()
-            raise InputError(
-                f"{self.path} was made by another config ({changed}); use a new folder"
-            )
-        (self.path / "cells").mkdir(exist_ok=True)
+            cluster.on_leader(self._claim)
+        except InputError:
+            self.__exit__()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        if self._lock is not None:
+            self._lock.release()
 
-    def cell_file(self, name: str) -> Path:
+    def cell_file(self, name: str) -> epath.Path:
         return self.path / "cells" / f"{name}.json"
+
+    def finished(self) -> list[str]:
+        return [name.removesuffix(".json") for name in names_in(self.path / "cells")]
+
+    def _claim(self) -> None:
+        config_file = self.path / "config.json"
+        with reading(self.path):
+            if (names := names_in(self.path)) and config_file.name not in names:
+                raise InputError(f"{self.path} holds other files; give a new or empty work folder")
+        try:
+            if self._lock is not None:
+                self.path.mkdir(parents=True, exist_ok=True)
+                self._lock.acquire()
+            # With no cell yet there is nothing to mix up, so a mistyped config can be corrected.
+            if not self.finished():
+                save(config_file, {"config": self._config})
+            elif changed := next(_differences(load(config_file)["config"], self._config), None):
+                raise InputError(
+                    f"{self.path} was made by another config ({changed}); use a new folder"
+                )
+            if self._lock is not None:
+                (self.path / "cells").mkdir(exist_ok=True)
+        except filelock.Timeout as error:
+            raise InputError(f"another run is using {self.path}") from error
+        except OSError as error:
+            raise InputError(f"cannot use {self.path} as a work folder: {error}") from error

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 from specjax.errors import InputError
 
 if TYPE_CHECKING:
-    from specjax import core
-    from specjax.checkpoints import load_model
+    from specjax import cluster, core
+    from specjax.checkpoints import load_model, save_model
     from specjax.core import theory
     from specjax.drafters import ModelDrafter
-    from specjax.engine import Completion, Engine, Request, Settings, load
+    from specjax.engine import Completion, Engine, Request, Settings, load, t5x
     from specjax.measure import bench, check
+    from specjax.planning import plan
 
 __all__ = [
     "Completion",
@@ -28,15 +29,21 @@ __all__ = [
     "Settings",
     "bench",
     "check",
+    "cluster",
     "core",
     "load",
     "load_model",
+    "plan",
+    "save_model",
+    "t5x",
     "theory",
 ]
 
-_MODULES = {"core": "core", "theory": "core.theory"}
+_MODULES = {"cluster": "cluster", "core": "core", "t5x": "engine.t5x", "theory": "core.theory"}
 _HOMES = {
     "load_model": "checkpoints",
+    "save_model": "checkpoints",
+    "plan": "planning",
     "ModelDrafter": "drafters",
     "bench": "measure",
     "check": "measure",

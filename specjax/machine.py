@@ -55,8 +55,8 @@ def _device_memory() -> dict[str, int]:
     return {} if jax.default_backend() == "cpu" else jax.local_devices()[0].memory_stats() or {}
 
 
-def free_memory() -> int:
-    """Bytes that new arrays can take on the default device."""
+def free_memory(mesh: jax.sharding.Mesh | None = None) -> int:
+    """Bytes that new arrays can take on each device. Virtual CPU devices share the host's."""
     if counters := _device_memory():
         return counters["bytes_limit"] - counters["bytes_in_use"]
     used = psutil.Process().memory_info()
@@ -66,7 +66,7 @@ def free_memory() -> int:
             limits.append(int(cap) - used.rss)
     if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         limits.append(address_space - used.vms)
-    return max(0, min(limits))
+    return max(0, min(limits)) // (1 if mesh is None else len(mesh.local_devices))
 
 
 def peak_memory() -> int:
@@ -83,5 +83,5 @@ def peak_memory() -> int:
 
 def describe_hardware() -> str:
     if jax.default_backend() != "cpu":
-        return jax.local_devices()[0].device_kind
+        return f"{jax.device_count()} x {jax.local_devices()[0].device_kind}"
     return f"{_processor().get('model name', platform.machine())}, {usable_cores()} cores"

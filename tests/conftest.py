@@ -5,6 +5,7 @@ from pathlib import Path
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("SPECJAX_CACHE_DIR", str(Path(__file__).parents[1] / ".cache"))
 
+import jax
 import pytest
 from hypothesis import settings
 
@@ -16,14 +17,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+UNOPTIMISED = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
+
+
 def pytest_configure(config):
+    jax.config.update("jax_num_cpu_devices", 8)
     if config.option.markexpr.startswith("not slow"):
         # Tiny models spend their time compiling. The slow tests run optimised code.
-        os.environ.setdefault(
-            "XLA_FLAGS",
-            "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-            "--xla_cpu_parallel_codegen_split_count=1",
-        )
+        os.environ.setdefault("XLA_FLAGS", UNOPTIMISED)
 
 
 @pytest.fixture(autouse=True)

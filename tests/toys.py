@@ -1,6 +1,8 @@
 """Models and drafters small enough to enumerate or to script, and ways to run them."""
 
+import dataclasses
 import functools
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +10,28 @@ import numpy as np
 from flax import struct
 from scipy import stats
 
-from specjax import Engine, ModelDrafter, core, load_model
+from specjax import Engine, ModelDrafter, Request, Settings, core, load_model
 from specjax.checkpoints import ByteTokenizer
+from specjax.checkpoints.fill import fill
+from specjax.checkpoints.random_weights import RandomWeights
 from specjax.core import Draft, Output, Prefill, Sampling, Stopping, Tokens, Verdict, rows
 from specjax.engine.completion import split_into_rounds
+from specjax.engine.meshes import make_mesh
+from specjax.models import SHAPES, Partitioning
 
 P, Q = [0.5, 0.3, 0.2], [0.2, 0.3, 0.5]  # "The small pair": acceptance is 0.7.
 STATES = 101
+T5X = Path(__file__).parent / "data/t5x"
+# Five rows, which no mesh divides: greedy and seeded, with prompts and limits of many lengths.
+RAGGED = [
+    Request("a", Settings(max_new_tokens=30)),
+    Request("A longer one", Settings(max_new_tokens=19, temperature=1.0, seed=1)),
+    Request("Three", Settings(max_new_tokens=1, seed=2)),
+    Request("Filters", Settings(max_new_tokens=25, temperature=0.8, top_p=0.9, top_k=40, seed=3)),
+    Request(
+        "Last " * 9, Settings(max_new_tokens=24, temperature=1.0, presence_penalty=1.0, seed=4)
+    ),
+]
 
 
 class Toy(struct.PyTreeNode):
@@ -98,6 +115,20 @@ def accept_all(key, draft, target_probs):
 @functools.cache
 def tiny(family, dtype="float32", kernel="auto"):
     return load_model(f"random:{family}-tiny", dtype, kernel)
+
+
+def variant(family, **changes):
+    model = dataclasses.replace(SHAPES[f"{family}-tiny"], **changes).build(jnp.float32)
+    fill(model, RandomWeights(0), None)
+    return model
+
+
+def on_mesh(text):
+    return Partitioning(make_mesh(text))
+
+
+def same_weights(first, second):
+    return jax.tree.all(jax.tree.map(np.array_equal, first, second))
 
 
 def perturbed(model, noise=0.12):

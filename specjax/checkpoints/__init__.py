@@ -1,6 +1,13 @@
 """From a hub name, a folder or `random:SHAPE` to a model, its tokenizer and its end tokens."""
 
-from specjax.checkpoints.checkpoint import Checkpoint, load_model, load_models, open_checkpoint
+from specjax.checkpoints.checkpoint import (
+    Checkpoint,
+    load_model,
+    load_models,
+    open_checkpoint,
+    open_t5x_params,
+)
+from specjax.checkpoints.saved import save_model
 from specjax.checkpoints.tokenizers import ByteTokenizer, Tokenizer
 
 __all__ = [
@@ -10,4 +17,6 @@ __all__ = [
     "load_model",
     "load_models",
     "open_checkpoint",
+    "open_t5x_params",
+    "save_model",
 ]

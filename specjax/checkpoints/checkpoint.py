@@ -3,19 +3,27 @@
 import dataclasses
 import difflib
 import functools
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 
-from specjax import machine
+from specjax import cluster, machine
 from specjax.checkpoints import hub
-from specjax.checkpoints.fill import ReadWeight, fill, panel_width, random_weights, weight_bytes
+from specjax.checkpoints.arrays import Arrays
+from specjax.checkpoints.fill import ReadWeight, bytes_per_device, fill, panel_width
 from specjax.checkpoints.hf_config import parse_config
 from specjax.checkpoints.hf_weights import StoredWeights
+from specjax.checkpoints.random_weights import RandomWeights
+from specjax.checkpoints.saved import INDEX, SavedModel
+from specjax.checkpoints.t5x_weights import END_TOKEN, T5XWeights, find_t5x, flattened
 from specjax.checkpoints.tokenizers import ByteTokenizer, Tokenizer, find_tokenizer
 from specjax.errors import InputError
+from specjax.locations import Location, as_path, is_remote, reading
 from specjax.models import SHAPES, Config, T5Config, Transformer
+from specjax.models.partitioning import UNSPLIT, Partitioning
 
 DTYPES = ("bfloat16", "float32")
 
@@ -31,10 +39,45 @@ class Checkpoint:
     revision: str | None = None  # The hub's commit.
 
 
-def open_checkpoint(name: str | Path) -> Checkpoint:
+def open_checkpoint(name: Location | Checkpoint) -> Checkpoint:
     """`name` is a hub name, a folder or `random:SHAPE[:SEED]`. No weights are fetched yet."""
-    name = str(name)
-    return _open_random(name) if name.startswith("random:") else _open_hugging_face(name)
+    if isinstance(name, Checkpoint):
+        return name
+    name = os.fspath(name)
+    if name.startswith("random:"):
+        return _open_random(name)
+    if "://" not in name and not (name and os.path.isdir(os.path.expanduser(name))):
+        return _open_hugging_face(name)
+
+    folder = as_path(name)
+    with reading(name):
+        if not folder.exists():
+            raise InputError(f"{name} does not exist, or may not be read")
+        if (folder / INDEX).exists():
+            saved = SavedModel(folder)
+            open_tokenizer = functools.cache(saved.open_tokenizer)
+            return Checkpoint(
+                name, saved.config, saved.end_tokens, open_tokenizer, lambda: (saved.config, saved)
+            )
+        is_hugging_face = not is_remote(name) and (folder / "config.json").exists()
+        arrays = None if is_hugging_face else find_t5x(folder)
+    if is_hugging_face:
+        return _open_hugging_face(name)
+    if arrays is None:
+        raise InputError(
+            f"{name} is not a model: it has no config.json (Hugging Face, in a local folder), "
+            f"{INDEX}, or T5X checkpoint"
+        )
+    return _open_t5x(name, arrays)
+
+
+def open_t5x_params(params: Mapping[str, Any]) -> Checkpoint:
+    return _open_t5x("the parameter tree", flattened(params))
+
+
+def _open_t5x(name: str, arrays: Arrays) -> Checkpoint:
+    read = T5XWeights(arrays, name)
+    return Checkpoint(name, read.config, (END_TOKEN,), lambda: None, lambda: (read.config, read))
 
 
 def _open_random(name: str) -> Checkpoint:
@@ -44,7 +87,7 @@ def _open_random(name: str) -> Checkpoint:
         raise InputError(f"unknown shape {shape!r}.{near} The shapes are {', '.join(SHAPES)}.")
     if has_seed and not seed.isdecimal():
         raise InputError(f"the seed in {name!r} must be a whole number, 0 or more")
-    config, read = SHAPES[shape], random_weights(int(seed or 0))
+    config, read = SHAPES[shape], RandomWeights(int(seed or 0))
     return Checkpoint(
         name, config, (ByteTokenizer.end_token,), ByteTokenizer, lambda: (config, read)
     )
@@ -74,31 +117,56 @@ def _open_hugging_face(name: str) -> Checkpoint:
     return Checkpoint(name, config, end_tokens, open_tokenizer, open_weights, revision)
 
 
-def load_models(
-    checkpoints: Sequence[Checkpoint], dtype: str = "bfloat16", kernel: str = "auto"
-) -> list[Transformer]:
-    """Checks all the checkpoints, and that together they fit in memory, before it reads any."""
+def check_dtype(dtype: str, checkpoints: Sequence[Checkpoint]) -> None:
     if dtype == "float16" and any(isinstance(c.config, T5Config) for c in checkpoints):
         raise InputError("T5's activations overflow in float16; use bfloat16 or float32")
     if dtype not in DTYPES:
         raise InputError(f"dtype must be {' or '.join(DTYPES)}, not {dtype!r}")
-    needed = sum(weight_bytes(c.config.build(jnp.dtype(dtype))) for c in checkpoints)
-    free = machine.free_memory()
+
+
+def declare_model(config: Config, dtype: str, partitioning: Partitioning = UNSPLIT) -> Transformer:
+    """A model with shapes and shardings but no values, to fill or to compile for."""
+    model = config.build(jnp.dtype(dtype))
+    model.partition(partitioning)
+    return model
+
+
+def load_models(
+    checkpoints: Sequence[Checkpoint],
+    dtype: str = "bfloat16",
+    kernel: str = "auto",
+    partitionings: Sequence[Partitioning] | None = None,
+) -> list[Transformer]:
+    """Checks all the checkpoints, and that together they fit in memory, before it reads any."""
+    check_dtype(dtype, checkpoints)
+    cluster.keep_libtpu_offline()
+    layouts = partitionings or [UNSPLIT] * len(checkpoints)
+    mesh = layouts[0].mesh
+    declared = [
+        declare_model(c.config, dtype, p) for c, p in zip(checkpoints, layouts, strict=True)
+    ]
+    needed, free = bytes_per_device(declared), machine.free_memory(mesh)
     if 1.05 * needed > free:  # Leave something for caches and compiling.
         raise InputError(
             f"the {dtype} weights of {' and '.join(c.name for c in checkpoints)} take "
-            f"{needed / 1e9:.1f} GB, too much for the {free / 1e9:.1f} GB of memory that is free; "
-            "use a smaller model or a larger machine"
+            f"{needed / 1e9:.1f} GB{'' if mesh is None else ' on each device'}, too much for the "
+            f"{free / 1e9:.1f} GB of memory that is free; use a smaller model, or a mesh that "
+            "splits it over more memory"
         )
     opened = [checkpoint.open_weights() for checkpoint in checkpoints]
-    width = panel_width(kernel, dtype)
+    width = panel_width(kernel, dtype, on_mesh=mesh is not None)
     models: list[Transformer] = []
-    for config, read in opened:
-        models.append(config.build(jnp.dtype(dtype)))
+    for (config, read), partitioning in zip(opened, layouts, strict=True):
+        models.append(declare_model(config, dtype, partitioning))
         fill(models[-1], read, width)
     return models
 
 
-def load_model(name: str | Path, dtype: str = "bfloat16", kernel: str = "auto") -> Transformer:
+def load_model(
+    name: Location | Checkpoint,
+    dtype: str = "bfloat16",
+    kernel: str = "auto",
+    partitioning: Partitioning = UNSPLIT,
+) -> Transformer:
     """A model for the pure layer. `kernel` is "auto", "native" or "xla"."""
-    return load_models([open_checkpoint(name)], dtype, kernel)[0]
+    return load_models([open_checkpoint(name)], dtype, kernel, [partitioning])[0]

@@ -1,4 +1,4 @@
-"""Reads a model's weights from safetensors files, a tensor at a time and without torch."""
+"""Reads a model's weights from safetensors files, a slice at a time and without torch."""
 
 import contextlib
 import dataclasses
@@ -12,10 +12,11 @@ import safetensors
 from flax import nnx
 
 from specjax.checkpoints import hf_names, hub
-from specjax.checkpoints.fill import declared_weights
 from specjax.checkpoints.hf_names import EMBEDDINGS, HEAD, Stored
+from specjax.checkpoints.random_weights import Index
 from specjax.errors import InputError
 from specjax.models import Config
+from specjax.models.layers import declared_weights
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 
@@ -73,12 +74,14 @@ class StoredWeights:
         self.config = dataclasses.replace(config, tied=tied)
         self._check()
 
-    def __call__(self, path: str, weight: nnx.Param) -> np.ndarray:
+    def __call__(self, path: str, weight: nnx.Param, index: Index) -> np.ndarray:
         stored = self._stored_as(path)
-        array = self._read(stored.name)
+        if stored.third is not None:
+            skipped = stored.third * weight.get_value().shape[-len(index)]
+            index = (slice(index[0].start + skipped, index[0].stop + skipped), *index[1:])
         if stored.transposed:
-            array = array.T
-        return array if stored.third is None else np.split(array, 3)[stored.third]
+            return self._read(stored.name, index[::-1]).T
+        return self._read(stored.name, index)
 
     def _stored_as(self, path: str) -> Stored:
         if path == "head.weight" and not self.config.tied:
@@ -87,17 +90,20 @@ class StoredWeights:
             return Stored(self._embedding)
         return hf_names.stored_as(self.config, path)
 
-    def _read(self, name: str, rows: slice | None = None) -> np.ndarray:
+    def _read(self, name: str, index: Index) -> np.ndarray:
         # Opened for each read: a file that stays mapped counts against memory as it is read.
         tensor = self._tensors[name]
         with _opened(tensor.file) as handle:
-            if rows is None:
+            if all(
+                part.stop - part.start == n for part, n in zip(index, tensor.shape, strict=True)
+            ):
                 return handle.get_tensor(tensor.key)
-            return handle.get_slice(tensor.key)[rows]
+            return handle.get_slice(tensor.key)[index]
 
     def _equal(self, first: str, second: str) -> bool:
         shape = self._tensors[first].shape
-        pieces = (slice(row, min(row + 4096, shape[0])) for row in range(0, shape[0], 4096))
+        rest = [slice(0, size) for size in shape[1:]]
+        pieces = ((slice(at, min(at + 4096, shape[0])), *rest) for at in range(0, shape[0], 4096))
         return shape == self._tensors[second].shape and all(
             np.array_equal(self._read(first, rows), self._read(second, rows)) for rows in pieces
         )

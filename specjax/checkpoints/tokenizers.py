@@ -5,8 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from etils import epath
+
 from specjax.checkpoints import hub
 from specjax.errors import InputError
+from specjax.locations import as_path, is_remote, reading
 
 Messages = Sequence[Mapping[str, str]]  # Each has a "role" and a "content".
 
@@ -53,11 +56,16 @@ class ByteTokenizer:
 class SentencePieceTokenizer:
     """A lone SentencePiece model. A source ends with the end token; a prefix starts with BOS."""
 
-    def __init__(self, file: Path, for_encoder: bool) -> None:
+    FILE = "spiece.model"
+
+    def __init__(self, file: Path | epath.Path, for_encoder: bool) -> None:
         import sentencepiece
 
+        with reading(file):
+            self._bytes = file.read_bytes()
         try:
-            self._inner = sentencepiece.SentencePieceProcessor(model_file=str(file))
+            self._inner = sentencepiece.SentencePieceProcessor()
+            self._inner.LoadFromSerializedProto(self._bytes)
         except (OSError, RuntimeError) as error:
             raise InputError(
                 f"{file} is neither a .json tokenizer nor a SentencePiece model"
@@ -80,6 +88,9 @@ class SentencePieceTokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode([token for token in ids if token < len(self._inner)])
+
+    def save(self, folder: Path) -> None:
+        (folder / self.FILE).write_bytes(self._bytes)
 
 
 class HubTokenizer:
@@ -131,6 +142,9 @@ class HubTokenizer:
             list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
 
+    def save(self, folder: Path) -> None:
+        self._inner.save_pretrained(folder)
+
 
 def find_tokenizer(folder: Path) -> Tokenizer | None:
     files = ("tokenizer.json", "vocab.json", "spiece.model", "tokenizer.model")
@@ -139,6 +153,8 @@ def find_tokenizer(folder: Path) -> Tokenizer | None:
 
 def load_tokenizer(name: str, for_encoder: bool) -> Tokenizer:
     """From a hub name, a folder, a tokenizer's JSON file or a SentencePiece model."""
+    if is_remote(name):
+        return SentencePieceTokenizer(as_path(name), for_encoder)
     if os.path.isfile(path := Path(name).expanduser()):
         if path.name in hub.SMALL_FILES and path.with_name("tokenizer_config.json").exists():
             return HubTokenizer(path.parent)  # Its special tokens and chat template lie beside it.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from specjax import defaults
+from specjax import cluster, defaults
 from specjax.cli import options, terminal
 from specjax.errors import InputError
 
@@ -40,7 +40,8 @@ def generate(
     if trace and not json:
         tokens.print_legend()
 
-    streaming = sys.stdout.isatty() and not (json or trace)
+    # Hosts must leave the loop at the same rounds, and only one may have a terminal.
+    streaming = cluster.size() == 1 and sys.stdout.isatty() and not (json or trace)
     failed = False
     with options.profiling(profile):
         for update in engine.updates(rows, streaming):

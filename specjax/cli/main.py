@@ -5,10 +5,12 @@ import sys
 
 import typer
 
+from specjax import cluster
 from specjax.cli.bench import bench
 from specjax.cli.check import check
 from specjax.cli.generate import generate
 from specjax.cli.options import expand_option_groups
+from specjax.cli.plan import plan
 from specjax.cli.terminal import NoteHandler, printable
 from specjax.errors import InputError
 
@@ -19,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, bench, check):
+for command in (generate, bench, check, plan):
     app.command()(expand_option_groups(command))
 
 
@@ -28,7 +30,8 @@ def main(args: list[str] | None = None) -> None:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        app(args, prog_name="specjax")
+        with cluster.as_command():
+            app(args, prog_name="specjax")
     except InputError as error:
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)

@@ -38,11 +38,13 @@ real = functools.partial(_number, float, "X", "a number")
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 BatchSize = Annotated[int, whole(help="Prompts decoded together.")]
 MaxNewTokens = Annotated[int, whole(help="The most tokens to add to a prompt.")]
+Mesh = Annotated[str | None, Option(metavar="AXES", help="Devices, such as data=2,model=4.")]
+DraftSharding = Annotated[str, Option(metavar="NAME", help="On a mesh: auto, replicated or split.")]
 Profile = Annotated[Path | None, Option(metavar="DIR", help="Write a JAX trace there.")]
 
 
 @dataclasses.dataclass
-class ModelOptions:
+class PairOptions:
     target: Annotated[
         str, Option(metavar="NAME", help="A hub name, a folder or random:SHAPE[:SEED].")
     ]
@@ -50,6 +52,12 @@ class ModelOptions:
     k: Annotated[int, whole("--k", help="Tokens drafted in a round.")] = defaults.K
     verifier: Annotated[str, Option(metavar="NAME", help="The acceptance rule.")] = "token"
     dtype: Annotated[str, Option(metavar="NAME", help="bfloat16 or float32.")] = "bfloat16"
+    mesh: Mesh = None
+    draft_sharding: DraftSharding = "auto"
+
+
+@dataclasses.dataclass
+class ModelOptions(PairOptions):
     kernel: Annotated[str, Option(metavar="NAME", help="auto, native or xla.")] = "auto"
     tokenizer: Annotated[
         str | None, Option(metavar="NAME", help="In place of the target's own.")

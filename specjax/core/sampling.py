@@ -142,7 +142,7 @@ def _edge(weights: jax.Array, worth: ArrayLike, quota: jax.Array) -> jax.Array:
     """The highest level in [0, 1] such that the weights which reach it are worth `quota`.
 
     Non-negative floats are ordered like their bits, so the level is found exactly, a bit at a time.
-    That is far quicker than a sort, and needs only sums when the vocabulary is sharded.
+    That is far quicker than a sort.
     """
 
     def settle_bit(i: jax.Array, level: jax.Array) -> jax.Array:

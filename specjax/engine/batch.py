@@ -43,19 +43,16 @@ class Batch:
         return all(slot.completion is not None for slot in self.slots)
 
     def advance(self, max_rounds: int) -> None:
-        self.state = state = self._programs.run(self.state, max_rounds)
-        # Copies: a view would keep the buffer from being reused by the next call.
-        log, finish, length, prompt_length = jax.tree.map(
-            np.array,
-            (state.log, state.finish, state.history.tokens.length, state.history.prompt_length),
-        )
+        self.state, report = self._programs.run(self.state, max_rounds)
+        log, finish, generated = jax.tree.map(np.array, report)
         for index, slot in enumerate(self.slots):
             if slot.completion is not None:
                 continue
-            tokens = log.token[index, : length[index] - prompt_length[index]].tolist()
+            tokens = log.token[index, : generated[index]].tolist()
             if _read(slot, tokens, finish[index]):
                 finish[index] = Finish.STOP
-                self.state = state.replace(finish=jax.device_put(finish.copy()))
+                stopped = self._programs.partitioning.place(finish.copy(), "batch")
+                self.state = self.state.replace(finish=stopped)
             if finish[index] != Finish.RUNNING:
                 slot.completion = _complete(slot, log, index, finish[index])
 

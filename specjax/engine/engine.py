@@ -6,13 +6,13 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
-from specjax import defaults
+from specjax import cluster, defaults
 from specjax.checkpoints import Tokenizer
 from specjax.core import Drafter, Model, Verifier, verify_tokens
 from specjax.engine.batch import Batch, Slot
 from specjax.engine.completion import Completion
 from specjax.engine.encoding import Row, encode
-from specjax.engine.packing import Shape, shape_of
+from specjax.engine.packing import Shape, shape_for
 from specjax.engine.programs import Programs
 from specjax.engine.request import Prompt, Request, Settings, as_requests, check_whole, is_prompt
 from specjax.engine.text import TextStream
@@ -88,10 +88,17 @@ class Engine:
     def batches(self, rows: Sequence[Row]) -> list[Sequence[Row]]:
         return [rows[at : at + self.batch_size] for at in range(0, len(rows), self.batch_size)]
 
+    def shape_of(self, rows: Sequence[Row]) -> Shape:
+        prompt = max(len(row.prompt) for row in rows)
+        new_tokens = max(row.settings.max_new_tokens for row in rows)
+        row_groups = self.programs.partitioning.row_groups
+        return shape_for(len(rows), prompt, new_tokens, self.batch_size, row_groups)
+
     def begin(self, rows: Sequence[Row], shape: Shape | None = None) -> Batch:
         """Reads the prompts of one batch."""
-        shape = shape or shape_of(rows, self.batch_size)
-        return Batch(self._programs, [Slot(row, self.text_stream(row)) for row in rows], shape)
+        cluster.require_same(rows, "prompts or settings")
+        shape = shape or self.shape_of(rows)
+        return Batch(self.programs, [Slot(row, self.text_stream(row)) for row in rows], shape)
 
     def text_stream(self, row: Row, stops: bool = True) -> TextStream | None:
         if self.tokenizer is None:
@@ -101,7 +108,7 @@ class Engine:
 
     def warm_up(self, rows: Sequence[Row]) -> None:
         """Compiles every program that these rows need, by running it on filler."""
-        for shape in {shape_of(batch, self.batch_size) for batch in self.batches(rows)}:
+        for shape in sorted({self.shape_of(batch) for batch in self.batches(rows)}):
             self.begin([], shape).advance(1)
 
     def updates(self, rows: Sequence[Row], streaming: bool = True) -> Iterator[Update]:
@@ -121,9 +128,10 @@ class Engine:
                 text = "" if slot.stream is None else slot.stream.release()
                 yield Update(index, text, slot.completion)
                 index += 1
+            del batch  # Or its caches would stay in memory beside the next batch's.
 
     @functools.cached_property
-    def _programs(self) -> Programs:
+    def programs(self) -> Programs:
         return Programs(self.target, self.drafter, self.verifier)
 
 

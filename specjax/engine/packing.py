@@ -1,10 +1,10 @@
 """Rows as arrays. Sizes are rounded up to a few buckets, and each bucket compiles once."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from specjax.core import Sampling, Stopping, Tokens
@@ -27,16 +27,17 @@ def bucket(size: int, smallest: int = 1) -> int:
     return max(smallest, 1 << max(size - 1, 0).bit_length())
 
 
-def shape_of(rows: Sequence[Row], batch_size: int) -> Shape:
+def shape_for(rows: int, prompt: int, new_tokens: int, batch_size: int, row_groups: int) -> Shape:
+    """Each of a mesh's `row_groups` gets as many rows."""
     return Shape(
-        min(bucket(len(rows)), batch_size),
-        bucket(max(len(row.prompt) for row in rows), SHORTEST_PROMPT_BUCKET),
-        bucket(max(row.settings.max_new_tokens for row in rows), SHORTEST_OUTPUT_BUCKET),
+        math.ceil(min(bucket(rows), batch_size) / row_groups) * row_groups,
+        bucket(prompt, SHORTEST_PROMPT_BUCKET),
+        bucket(new_tokens, SHORTEST_OUTPUT_BUCKET),
     )
 
 
-def pack(rows: Sequence[Row], shape: Shape) -> tuple[Tokens, jax.Array, Sampling, Stopping]:
-    """The arguments of `core.start`. Filler rows make up the batch."""
+def pack(rows: Sequence[Row], shape: Shape) -> tuple[Tokens, np.ndarray, Sampling, Stopping]:
+    """The arguments of `core.start`, with the keys as their data. Filler rows make up the batch."""
     rows = [*rows, *[_FILLER] * (shape.batch - len(rows))]
 
     def column(name: str) -> np.ndarray:
@@ -46,9 +47,7 @@ def pack(rows: Sequence[Row], shape: Shape) -> tuple[Tokens, jax.Array, Sampling
     sampling = {field.name: column(field.name) for field in dataclasses.fields(Sampling)}
     return (
         Tokens.of([row.prompt for row in rows], shape.prompt),
-        jax.random.wrap_key_data(
-            jax.device_put(halves), impl="threefry2x32"
-        ),  # As random.key(seed).
+        halves,  # As in random.key(seed).
         Sampling.of(shape.batch, **sampling),
         Stopping.of(shape.batch, column("max_new_tokens"), [row.end_tokens for row in rows]),
     )

@@ -3,45 +3,97 @@
 import functools
 import logging
 import os
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding
+from jax.stages import Compiled
 
-from specjax import core, machine
+from specjax import cluster, core, machine
 from specjax.checkpoints.fill import weight_bytes
-from specjax.core import Drafter, Model, State, Verifier
+from specjax.core import Drafter, Log, Model, State, Verifier
+from specjax.engine.packing import Shape, pack
 from specjax.errors import InputError
+from specjax.models.partitioning import UNSPLIT, Partitioning
 
 logger = logging.getLogger(__name__)
+
+
+Report = tuple[Log, jax.Array, jax.Array]  # The log, each row's `Finish`, and its output's length.
+
+
+def partitioning_of(target: Model) -> Partitioning:
+    """A model of the user's own need not have one."""
+    return getattr(target, "partitioning", UNSPLIT)
 
 
 class Programs:
     """Weights are flattened once, since doing so on every call would take longer than a round."""
 
     def __init__(self, target: Model, drafter: Drafter | None, verifier: Verifier) -> None:
-        self._weights, structure = jax.tree.flatten((target, drafter))
-        self._start, self._run = _jit_start(structure), _jit_run(structure, verifier)
+        self.partitioning, self._verifier = partitioning_of(target), verifier
+        self.structure: Any
+        weights, self.structure = jax.tree.flatten((target, drafter))
+        self.weights = [self._on_mesh(weight) for weight in weights]
+        self._start = _jit_start(self.structure)
         self._round_bytes = 3 * 4 * target.vocab_size * (1 if drafter is None else drafter.size + 1)
         self._fitting: set[tuple] = set()
 
+    @property
+    def models(self) -> tuple[Model, Any]:
+        """The target and the drafter, with every weight on the mesh."""
+        return self.structure.unflatten(self.weights)
+
     def start(self, *inputs: Any, max_new_tokens: int) -> State:
         """`core.start`, from the prompt on."""
+        inputs = self.partitioning.place(inputs, "batch")
         if (shape := (inputs[0].ids.shape, max_new_tokens)) not in self._fitting:
-            self._require_room(self._start.eval_shape(self._weights, inputs, max_new_tokens))
+            self._require_room(self._start.eval_shape(self.weights, inputs, max_new_tokens))
             self._fitting.add(shape)
-        return self._start(self._weights, inputs, max_new_tokens)
+        return self._start(self.weights, inputs, max_new_tokens)
 
-    def run(self, state: State, max_rounds: int) -> State:
+    def run(self, state: State, max_rounds: int) -> tuple[State, Report]:
         """`core.run`. The caches are reused in place, so the old state is spent."""
-        return self._run(self._weights, state, np.int32(max_rounds))
+        return self._run_for(state)(self.weights, state, np.int32(max_rounds))
+
+    def compile(self, shape: Shape) -> tuple[Compiled, Compiled, State]:
+        """The two programs, for devices that need not be here, and the shapes of their state."""
+        start, state = self.compile_start(shape)
+        return start, self._run_for(state).lower(self.weights, state, np.int32(1)).compile(), state
+
+    def compile_start(self, shape: Shape) -> tuple[Compiled, State]:
+        filler = pack([], shape)
+        inputs = self.partitioning.place(jax.eval_shape(lambda: filler), "batch")
+        start = self._start.lower(self.weights, inputs, shape.new_tokens).compile()
+        return start, jax.tree.map(
+            lambda like, sharding: jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding),
+            start.out_info,
+            start.output_shardings,
+        )
+
+    def _run_for(self, state: State) -> Any:
+        if self.partitioning.mesh is None:
+            return _jit_run(self.structure, self._verifier, None)
+        shardings = tuple(leaf.sharding for leaf in jax.tree.leaves(state))
+        return _jit_run(self.structure, self._verifier, shardings)
+
+    def _on_mesh(self, weight: Any) -> Any:
+        """A drafter's own arrays, such as a table of counts, are copied to every device once."""
+        if self.partitioning.mesh is None or isinstance(
+            getattr(weight, "sharding", None), NamedSharding
+        ):
+            return weight
+        return self.partitioning.place(weight if hasattr(weight, "shape") else np.asarray(weight))
 
     def _require_room(self, state: State) -> None:
         """An estimate from below: the state, and a round's logits, p and q."""
         batch, slots = state.history.tokens.ids.shape
+        mesh = self.partitioning.mesh
         needed = weight_bytes(state.replace(keys=None)) + batch * self._round_bytes
-        if needed > (free := machine.free_memory()):
+        free = machine.free_memory(mesh) * (1 if mesh is None else mesh.size)
+        if needed > free:
             raise InputError(
                 f"{batch} rows of up to {slots} tokens need {needed / 1e9:.1f} GB, and "
                 f"{free / 1e9:.1f} GB of memory is free; lower batch_size or max_new_tokens"
@@ -53,17 +105,29 @@ class Programs:
 def _jit_start(structure: Any) -> Any:
     def start(weights: list[jax.Array], inputs: tuple, max_new_tokens: int) -> State:
         target, drafter = structure.unflatten(weights)
-        prompt, keys, sampling, stopping = inputs
-        return core.start(target, drafter, prompt, keys, sampling, stopping, max_new_tokens)
+        prompt, key_data, sampling, stopping = inputs
+        keys = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+        state = core.start(target, drafter, prompt, keys, sampling, stopping, max_new_tokens)
+        # The models lay out their own caches.
+        own = {"cache": state.cache, "drafter_state": state.drafter_state}
+        by_row = state.replace(**dict.fromkeys(own))
+        return partitioning_of(target).constrain(by_row, "batch").replace(**own)
 
     return jax.jit(start, static_argnums=2)
 
 
 @functools.lru_cache(maxsize=32)
-def _jit_run(structure: Any, verifier: Verifier) -> Callable[..., State]:
-    def run(weights: list[jax.Array], state: State, max_rounds: jax.Array) -> State:
+def _jit_run(structure: Any, verifier: Verifier, shardings: tuple | None) -> Any:
+    def run(weights: list[jax.Array], state: State, max_rounds: jax.Array) -> tuple[State, Report]:
         target, drafter = structure.unflatten(weights)
-        return core.run(target, drafter, state, max_rounds, verifier)
+        state = core.run(target, drafter, state, max_rounds, verifier)
+        if shardings is not None:  # As it came, or the next call would compile again.
+            state = lax.with_sharding_constraint(
+                state, jax.tree.unflatten(jax.tree.structure(state), shardings)
+            )
+        # Every host sees every row, and so all take the same decisions about stop strings.
+        report = (state.log, state.finish, state.history.generated)
+        return state, partitioning_of(target).constrain(report)
 
     return jax.jit(run, donate_argnums=1)
 
@@ -75,6 +139,8 @@ def enable_compile_cache() -> None:
         or not jax.config.values["jax_enable_compilation_cache"]
     ):
         return
+    if cluster.size() > 1:
+        return  # Only process 0 would fill its cache, and the hosts must all run the same program.
     folder = machine.cache_dir() / "programs"
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -6,24 +6,46 @@ a non-finite value is stored as zero with a NaN key: it then spoils only the que
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
 
 KeysValues = tuple[jax.Array, jax.Array]
 
 
-def xla_store(cached: KeysValues, new: KeysValues, first: jax.Array) -> KeysValues:
+def _storable(new: KeysValues, dtype: DTypeLike) -> KeysValues:
     keys, values = new
     finite = jnp.isfinite(values)
-    rows = jnp.arange(keys.shape[0])[:, None]
-    slots = first[:, None] + jnp.arange(keys.shape[1])
-
-    def write(buffer: jax.Array, entries: jax.Array) -> jax.Array:
-        at = buffer.at[rows, :, slots]
-        return at.set(entries.astype(buffer.dtype), mode="drop", unique_indices=True)
-
-    return (
-        write(cached[0], jnp.where(finite, keys, jnp.nan)),
-        write(cached[1], jnp.where(finite, values, 0)),
+    return jnp.where(finite, keys, jnp.nan).astype(dtype), jnp.where(finite, values, 0).astype(
+        dtype
     )
+
+
+def as_cache(new: KeysValues, dtype: DTypeLike) -> KeysValues:
+    """A cache that holds just these entries."""
+    keys, values = _storable(new, dtype)
+    return keys.swapaxes(1, 2), values.swapaxes(1, 2)
+
+
+def xla_store(
+    cached: KeysValues, new: KeysValues, first: jax.Array, layer: jax.Array | None = None
+) -> KeysValues:
+    """With `layer`, the caches are [L, B, G, T, D]."""
+    slots = first[:, None] + jnp.arange(new[0].shape[1])
+    places = jnp.stack([slots] if layer is None else [jnp.full_like(slots, layer), slots], axis=-1)
+    indexed = (2,) if layer is None else (0, 3)
+    # Rows are a batching axis, so the compiler sees that their writes stay on their own devices.
+    axes = lax.ScatterDimensionNumbers(
+        update_window_dims=(2, 3),
+        inserted_window_dims=indexed,
+        scatter_dims_to_operand_dims=indexed,
+        operand_batching_dims=(cached[0].ndim - 4,),
+        scatter_indices_batching_dims=(0,),
+    )
+    keys, values = (
+        lax.scatter(buffer, places, entries, axes, unique_indices=True, mode="drop")
+        for buffer, entries in zip(cached, _storable(new, cached[0].dtype), strict=True)
+    )
+    return keys, values
 
 
 @jax.custom_jvp

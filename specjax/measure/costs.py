@@ -13,7 +13,6 @@ import numpy as np
 from specjax.core import Drafter, Model, State, Tokens, distribution, loop
 from specjax.engine import Engine
 from specjax.engine.encoding import Row
-from specjax.engine.packing import shape_of
 
 Pass = Callable[[Model, Drafter, State], tuple[State, Any]]
 
@@ -54,7 +53,7 @@ def _jit(structure: Any, one_pass: Pass) -> Callable[..., tuple[State, Any]]:
 
 
 def _with_running(engine: Engine, rows: Sequence[Row], count: int) -> State:
-    batch = engine.begin(rows[:count], shape_of(rows, engine.batch_size))
+    batch = engine.begin(rows[:count], engine.shape_of(rows))
     if count < len(rows):
         batch.advance(1)  # A drafter learns from its first round which rows are idle.
     return batch.state
@@ -70,7 +69,7 @@ class PassTimer:
     def __init__(self, engine: Engine, rows: Sequence[Row], running: tuple[int, int]) -> None:
         assert engine.drafter is not None
         self._k = engine.drafter.size
-        self._weights, structure = jax.tree.flatten((engine.target, engine.drafter))
+        self._weights, structure = engine.programs.weights, engine.programs.structure
         plain, speculative = running
         self._passes = [
             (_jit(structure, one_pass), count)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import lax
+from jax.stages import Compiled
 
 from specjax.core import (
     Drafter,
@@ -27,7 +28,8 @@ from specjax.core.sampling import penalise
 from specjax.drafters import ModelDrafter
 from specjax.engine import Engine
 from specjax.engine.encoding import Row
-from specjax.engine.packing import shape_of
+from specjax.engine.packing import Shape
+from specjax.engine.programs import partitioning_of
 
 BATCH_SIZE = 8  # The least; one row at a time would waste most of each read of the weights.
 TOP_P_SLACK = 0.02  # Rounding can move top-p's edge past a token, however far below the last it is.
@@ -81,6 +83,17 @@ def overlaps(
     return _walk(engine, drafters, prompts, outputs, score, progress)
 
 
+def compile_overlaps(
+    engine: Engine, drafters: Sequence[Drafter], shape: Shape
+) -> tuple[Compiled, Compiled]:
+    """The two programs of `overlaps`, for devices that need not be here."""
+    programs = _with_panel(engine, drafters).programs
+    start, state = programs.compile_start(shape)
+    score = jax.tree_util.Partial(_overlaps, np.ones(1, np.float32))
+    forced = Tokens(state.log.token, state.finish)  # Of the right shapes.
+    return start, _force.lower(*programs.models, state, forced, score).compile()
+
+
 def joined(scores: Sequence[Scores]) -> Scores:
     return jax.tree.map(lambda *arrays: np.concatenate(arrays, dtype=np.float64), *scores)
 
@@ -126,6 +139,12 @@ class _Panel(struct.PyTreeNode):
         )
 
 
+def _with_panel(engine: Engine, drafters: Sequence[Drafter]) -> Engine:
+    # Only the first drafted token's q is needed.
+    panel = _Panel(tuple(d.replace(k=1) if isinstance(d, ModelDrafter) else d for d in drafters))
+    return engine.replace(drafter=panel, batch_size=max(engine.batch_size, BATCH_SIZE))
+
+
 def _walk(
     engine: Engine,
     drafters: Sequence[Drafter],
@@ -134,20 +153,20 @@ def _walk(
     score: Callable[..., Any],
     progress: Callable[[float], object],
 ) -> list[Any]:
-    # Only the first drafted token's q is needed.
-    panel = _Panel(tuple(d.replace(k=1) if isinstance(d, ModelDrafter) else d for d in drafters))
-    engine = engine.replace(drafter=panel, batch_size=max(engine.batch_size, BATCH_SIZE))
+    engine = _with_panel(engine, drafters)
     # Outputs of like length share a batch, which takes as long as its longest.
     order = sorted(range(len(prompts)), key=lambda index: len(outputs[index]))
     results: dict[int, Any] = {}
     for at in range(0, len(order), engine.batch_size):
         chosen = order[at : at + engine.batch_size]
         batch = [prompts[index] for index in chosen]
-        shape = shape_of(batch, engine.batch_size)
+        shape = engine.shape_of(batch)
         filler: list[list[int]] = [[]] * (shape.batch - len(batch))
         forced = Tokens.of([*(outputs[index] for index in chosen), *filler], shape.new_tokens)
-        _, scores = _force(engine.target, panel, engine.begin(batch).state, forced, score)
-        scores = jax.device_get(scores)
+        forced = engine.programs.partitioning.place(forced, "batch")
+        scores = jax.device_get(
+            _force(*engine.programs.models, engine.begin(batch).state, forced, score)[1]
+        )
         for row, index in enumerate(chosen):
             own = operator.itemgetter(np.s_[: len(outputs[index]), row])
             results[index] = jax.tree.map(own, scores)
@@ -193,7 +212,8 @@ def _force(
 
     one = jax.eval_shape(force, jnp.int32(0), state)[1]
     empty = jax.tree.map(lambda like: jnp.zeros((forced.ids.shape[1], *like.shape)), one)
-    return lax.fori_loop(0, forced.length.max(), force_and_keep, (state, empty))
+    state, scores = lax.fori_loop(0, forced.length.max(), force_and_keep, (state, empty))
+    return state, partitioning_of(target).constrain(scores)
 
 
 def _overlaps(

@@ -2,6 +2,7 @@
 
 from specjax.models.gpt2 import GPT2, GPT2Config
 from specjax.models.llama import Llama, LlamaConfig
+from specjax.models.partitioning import Partitioning
 from specjax.models.positions import RopeScaling
 from specjax.models.shapes import SHAPES, Config
 from specjax.models.t5 import T5, T5Config
@@ -15,6 +16,7 @@ __all__ = [
     "GPT2Config",
     "Llama",
     "LlamaConfig",
+    "Partitioning",
     "RopeScaling",
     "T5Config",
     "Transformer",

@@ -37,7 +37,7 @@ class Source(struct.PyTreeNode):
 
 
 class Cache(struct.PyTreeNode):
-    layers: tuple[KeysValues, ...]  # [B, G, T, D]
+    layers: tuple[KeysValues, ...]  # [B, G, T, D] for each layer, or stacked as one [L, B, G, T, D]
     length: jax.Array  # [B] int32
     source: Source | None = None
 
@@ -46,7 +46,7 @@ class Cache(struct.PyTreeNode):
         length = self.length[:, None]
         first_slot = self.length + offset
         node = (first_slot - self.length)[:, None] + jnp.arange(tokens.ids.shape[1])  # [B, N]
-        key_node = jnp.arange(self.layers[0][0].shape[2]) - length  # [B, T], < 0 if committed
+        key_node = jnp.arange(self.layers[0][0].shape[-2]) - length  # [B, T], < 0 if committed
         sees = key_node[:, None, :] <= node[:, :, None]
         depth, key_depth = node, key_node
         if tree is not None:
@@ -63,7 +63,9 @@ class Cache(struct.PyTreeNode):
             batch, length = jnp.arange(len(path))[:, None], self.length[:, None]
             old, new = length + path, length + jnp.arange(path.shape[1])
             layers = jax.tree.map(
-                lambda buffer: buffer.at[batch, :, new].set(buffer[batch, :, old], mode="drop"),
+                lambda buffer: buffer.at[..., batch, :, new, :].set(
+                    buffer[..., batch, :, old, :], mode="drop"
+                ),
                 layers,
             )
         return self.replace(layers=layers, length=self.length + count)

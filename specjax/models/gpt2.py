@@ -9,8 +9,9 @@ from jax.typing import DTypeLike
 
 from specjax.core.records import Tokens
 from specjax.models.attention import Attention
+from specjax.models.blocks import Block, Unrolled
 from specjax.models.layers import MLP, Linear, Norm, Table
-from specjax.models.transformer import Block, Transformer
+from specjax.models.transformer import Transformer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +47,7 @@ class GPT2(Transformer):
             None if c.tied else Table(dtype, vocab=c.vocab_size, embed=c.width)
         )
         self.positions = Table(dtype, c.width**-0.5, position=c.context_length, embed=c.width)
-        self.blocks = nnx.List(block() for _ in range(c.layers))
+        self.blocks = Unrolled(block() for _ in range(c.layers))
         self.final_norm = norm()
         self.head = Linear(dtype, vocab=c.vocab_size, embed=c.width)
 

@@ -18,26 +18,42 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-def declare(dtype: DTypeLike, mean: float = 0.0, std: float = 0.0, **axes: int) -> nnx.Param:
+def declare(
+    dtype: DTypeLike, mean: float = 0.0, std: float = 0.0, head_size: int = 1, **axes: int
+) -> nnx.Param:
     """A weight that has no values yet. `axes` gives each dimension's logical name and size.
 
-    `mean` and `std` describe the values that a random model gets.
+    `mean` and `std` describe the values that a random model gets. A mesh never splits a head.
     """
     shape = jax.ShapeDtypeStruct(tuple(axes.values()), dtype)
-    return nnx.Param(shape, logical_axes=tuple(axes), moments=(mean, std))
+    pieces = tuple(size // head_size if "heads" in name else size for name, size in axes.items())
+    return nnx.Param(shape, logical_axes=tuple(axes), pieces=pieces, moments=(mean, std))
+
+
+def declared_weights(model: nnx.Module) -> dict[str, nnx.Param]:
+    """Each weight by its path, such as `blocks.0.mlp.up.weight`."""
+    return {
+        ".".join(map(str, path)): node
+        for path, node in nnx.iter_graph(model)
+        if isinstance(node, nnx.Param)
+    }
 
 
 class Linear(nnx.Module):
     """`axes` are the output's, then the input's. The weight may be packed for the native kernel."""
 
     def __init__(
-        self, dtype: DTypeLike, bias: bool = False, gain: float = 1.0, **axes: int
+        self,
+        dtype: DTypeLike,
+        bias: bool = False,
+        gain: float = 1.0,
+        head_size: int = 1,
+        **axes: int,
     ) -> None:
         (output_axis, self.outputs), (_, self.inputs) = axes.items()
-        self.weight = declare(dtype, 0.0, gain * self.inputs**-0.5, **axes)
-        self.bias = nnx.data(
-            declare(jnp.float32, 0.0, 0.1, **{output_axis: self.outputs}) if bias else None
-        )
+        self.weight = declare(dtype, 0.0, gain * self.inputs**-0.5, head_size, **axes)
+        outputs = {output_axis: self.outputs}
+        self.bias = nnx.data(declare(jnp.float32, 0.0, 0.1, head_size, **outputs) if bias else None)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = matmul(x, self.weight.get_value(), self.outputs)
@@ -53,7 +69,7 @@ class Table(nnx.Module):
 
     def __init__(self, dtype: DTypeLike, std: float = 1.0, **axes: int) -> None:
         self.size, self.width = axes.values()
-        self.weight = declare(dtype, 0.0, std, **axes)
+        self.weight = declare(dtype, 0.0, std, 1, **axes)
 
     def rows(self, ids: jax.Array) -> jax.Array:
         return take_rows(self.weight.get_value(), jnp.clip(ids, 0, self.size - 1), self.width)

@@ -7,10 +7,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from specjax.models.attention import Attention, View
+from specjax.models.blocks import Block, Unrolled
 from specjax.models.cache import Placement
 from specjax.models.layers import MLP, Linear, Norm, Table
 from specjax.models.positions import RopeScaling, rope_frequencies, rope_rotation
-from specjax.models.transformer import Block, Transformer
+from specjax.models.transformer import Transformer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Llama(Transformer):
         self.embedding = nnx.data(
             None if c.tied else Table(dtype, vocab=c.vocab_size, embed=c.width)
         )
-        self.blocks = nnx.List(block() for _ in range(c.layers))
+        self.blocks = Unrolled(block() for _ in range(c.layers))
         self.final_norm = norm()
         self.head = Linear(dtype, vocab=c.vocab_size, embed=c.width)
 

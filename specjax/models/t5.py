@@ -10,10 +10,11 @@ from jax.typing import DTypeLike
 
 from specjax.core.records import Prefill, Tokens
 from specjax.models.attention import Attention, View
+from specjax.models.blocks import Block, Stacked, Unrolled
 from specjax.models.cache import Placement, Source
 from specjax.models.layers import MLP, Linear, Norm, Table
 from specjax.models.positions import relative_buckets
-from specjax.models.transformer import Block, Transformer
+from specjax.models.transformer import Transformer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +45,7 @@ class T5Config:
 
 class T5(Transformer):
     config: T5Config
+    encoder: Unrolled | Stacked
 
     def __init__(self, config: T5Config, dtype: DTypeLike) -> None:
         c = self.config = config
@@ -57,10 +59,10 @@ class T5(Transformer):
             None if c.tied else Table(dtype, vocab=c.vocab_size, embed=c.width)
         )
         self.encoder_bias = Table(jnp.float32, bucket=c.buckets, heads=c.heads)
-        self.encoder = nnx.List(Block(norm, attention(), mlp()) for _ in range(c.encoder_layers))
+        self.encoder = Unrolled(Block(norm, attention(), mlp()) for _ in range(c.encoder_layers))
         self.encoder_norm = norm()
         self.decoder_bias = Table(jnp.float32, bucket=c.buckets, heads=c.heads)
-        self.blocks = nnx.List(
+        self.blocks = Unrolled(
             Block(norm, attention(), mlp(), attention()) for _ in range(c.layers)
         )
         self.final_norm = norm()
@@ -72,21 +74,15 @@ class T5(Transformer):
 
     def encode(self, source: Tokens) -> jax.Array:
         """[B, S, width], zero at padding."""
-        batch, width = source.ids.shape
-        positions = jnp.arange(width)[None]
+        positions = jnp.arange(source.ids.shape[1])[None]
         ahead = positions[:, None, :] - positions[:, :, None]
         mask = source.mask[:, :, None] & source.mask[:, None, :]
         view = View(mask, self._bias(self.encoder_bias, ahead, bidirectional=True))
-        x = self._embed(source, positions)
-        scratch = self.encoder[0].attention.empty_cache(batch, width)
-        for block in self.encoder:
-            x, scratch = block(x, view, scratch, jnp.zeros(batch, jnp.int32))
-        return self.encoder_norm(x)
+        return self.encoder_norm(self.encoder.encode(self._embed(source, positions), view))
 
     def prefill(self, prompt: Tokens, room: int, hidden_layers: tuple[int, ...] = ()) -> Prefill:
         batch = len(prompt.ids)
-        encoded = self.encode(prompt)
-        layers = tuple(block.cross.remember_all(encoded) for block in self.blocks if block.cross)
+        layers = self.blocks.remember_source(self.encode(prompt))
         cache = self._empty_cache(batch, 1 + room, Source(layers, prompt.mask))
         start = jnp.full((batch, 1), self.config.start_token, jnp.int32)
         hidden = tuple(jnp.zeros((batch, 1, self.config.width)) for _ in hidden_layers)

@@ -1,7 +1,6 @@
-"""The pre-norm block, and the `Model` interface over a stack of them."""
+"""The `Model` interface over a model's blocks."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -11,43 +10,13 @@ from jax import lax
 
 from specjax.core.records import Output, Prefill, Tokens, Tree
 from specjax.errors import InputError
-from specjax.kernels.store import KeysValues
 from specjax.models.attention import Attention, View
+from specjax.models.blocks import Block, Stacked, Unrolled
 from specjax.models.cache import Cache, Placement, Source
-from specjax.models.layers import MLP, Linear, Norm, Table
+from specjax.models.layers import Linear, Norm, Table, declared_weights
+from specjax.models.partitioning import UNSPLIT, Partitioning
 
 PREFILL_CHUNK = 512  # Longer prompts are read in pieces, so that scores never take T² memory.
-
-
-class Block(nnx.Module):
-    def __init__(
-        self,
-        norm: Callable[[], Norm],
-        attention: Attention,
-        mlp: MLP,
-        cross: Attention | None = None,
-    ) -> None:
-        self.attention_norm, self.attention = norm(), attention
-        self.cross_norm, self.cross = nnx.data(None if cross is None else norm()), nnx.data(cross)
-        self.mlp_norm, self.mlp = norm(), mlp
-
-    @jax.jit  # Layers are alike, so this is traced once for all of them.
-    def __call__(
-        self,
-        x: jax.Array,
-        view: View,
-        cached: KeysValues,
-        first_slot: jax.Array,
-        source: tuple[KeysValues, View] | None = None,
-    ) -> tuple[jax.Array, KeysValues]:
-        normed = self.attention_norm(x)
-        cached = self.attention.remember(normed, cached, first_slot, view)
-        x += self.attention(normed, cached, view)
-        if source is not None:
-            assert self.cross is not None
-            assert self.cross_norm is not None
-            x += self.cross(self.cross_norm(x), *source)
-        return x + self.mlp(self.mlp_norm(x)), cached
 
 
 class Transformer(nnx.Module):
@@ -55,9 +24,10 @@ class Transformer(nnx.Module):
 
     config: Any
     embedding: Table | None  # None when tied to the head.
-    blocks: nnx.List[Block]
+    blocks: Unrolled | Stacked
     final_norm: Norm
     head: Linear
+    partitioning: Partitioning = UNSPLIT
 
     @property
     def vocab_size(self) -> int:
@@ -97,22 +67,20 @@ class Transformer(nnx.Module):
     ) -> tuple[Output, Cache]:
         placement = cache.place(tokens, offset, tree)
         x = self._embed(tokens, placement.positions)
-        views = self._views(placement)
-        sources: list[tuple[KeysValues, View] | None] = [None] * len(views)
+        cross = None
         if cache.source is not None:
-            cross_view = View(tokens.mask[:, :, None] & cache.source.mask[:, None, :])
-            sources = [(layer, cross_view) for layer in cache.source.layers]
-
-        states, layers = [], []
-        for block, view, cached, source in zip(
-            self.blocks, views, cache.layers, sources, strict=True
-        ):
-            states.append(x)
-            x, cached = block(x, view, cached, placement.first_slot, source)
-            layers.append(cached)
-        states.append(self._head_input(x))
-        output = Output(self.head(states[-1]), tuple(states[i] for i in hidden_layers))
-        return output, cache.replace(layers=tuple(layers))
+            cross = cache.source.layers, View(tokens.mask[:, :, None] & cache.source.mask[:, None])
+        depth = len(self.blocks)
+        wanted = [range(depth + 1)[layer] for layer in hidden_layers]
+        kept = [layer for layer in wanted if layer < depth]
+        x, layers, states = self.blocks.decode(
+            x, self._views(placement), cache.layers, placement.first_slot, cross, kept
+        )
+        states[depth] = self._head_input(x)
+        # Gathered whole, once: every device of a row then samples alike, with no more traffic.
+        logits = self.partitioning.constrain(self.head(states[depth]), "batch", None, "vocab")
+        logits = self.partitioning.constrain(logits, "batch")
+        return Output(logits, tuple(states[i] for i in wanted)), cache.replace(layers=layers)
 
     def commit(self, cache: Cache, count: jax.Array, path: jax.Array | None = None) -> Cache:
         return cache.commit(count, path)
@@ -123,17 +91,31 @@ class Transformer(nnx.Module):
             raise InputError(f"cannot keep {count} of a model's {len(self.blocks)} layers")
         model = nnx.clone(self)
         model.config = dataclasses.replace(self.config, layers=count)
-        model.blocks = nnx.List(list(model.blocks)[:count])
+        model.blocks = model.blocks.first(count)
         return model
 
+    def partition(self, partitioning: Partitioning) -> None:
+        """Lays out a model that has no values yet: each weight's declaration gets its sharding."""
+        if partitioning.mesh is None:
+            return
+        for name, blocks in list(vars(self).items()):
+            if isinstance(blocks, Unrolled) and partitioning.stacks_layers:
+                setattr(self, name, Stacked.declared_like(blocks))
+        for _, node in list(nnx.iter_graph(self)):
+            if isinstance(node, Transformer | Block | Attention):
+                node.partitioning = partitioning
+        for weight in declared_weights(self).values():
+            sharding = partitioning.sharding(weight.logical_axes, weight.pieces)
+            weight.set_value(weight.get_value().update(sharding=sharding))
+
     def _empty_cache(self, batch: int, slots: int, source: Source | None = None) -> Cache:
-        layers = tuple(block.attention.empty_cache(batch, slots) for block in self.blocks)
-        return Cache(layers, jnp.zeros(batch, jnp.int32), source)
+        return Cache(self.blocks.empty_cache(batch, slots), jnp.zeros(batch, jnp.int32), source)
 
     def _embed(self, tokens: Tokens, positions: jax.Array) -> jax.Array:
         """Padding is zero, and without biases stays so: the native matmul skips such rows."""
         table = self.head if self.embedding is None else self.embedding
-        return jnp.where(tokens.mask[..., None], table.rows(tokens.ids), 0)
+        x = self.partitioning.constrain(table.rows(tokens.ids), "batch")
+        return jnp.where(tokens.mask[..., None], x, 0)
 
     def _views(self, placement: Placement) -> list[View]:
         """A view for each layer."""

@@ -15,6 +15,7 @@ from specjax import InputError, load_model
 from specjax.checkpoints import checkpoint, open_checkpoint
 from specjax.checkpoints.hf_config import parse_config
 from specjax.models import RopeScaling
+from tests.toys import on_mesh, same_weights
 
 LLAMA = {
     "model_type": "llama",
@@ -71,10 +72,6 @@ def save(folder, tensors=TENSORS, words=None, **config):
     return folder
 
 
-def same_weights(first, second):
-    return jax.tree.all(jax.tree.map(np.array_equal, first, second))
-
-
 @pytest.mark.parametrize("stored_dtype", [np.float16, jnp.bfloat16])
 def test_split_files_of_any_float_type(tmp_path, stored_dtype):
     whole = load_model(save(tmp_path), "float32")
@@ -90,6 +87,16 @@ def test_split_files_of_any_float_type(tmp_path, stored_dtype):
     (tmp_path / "model-00001.safetensors").unlink()
     with pytest.raises(InputError, match=r"model-00001\.safetensors is missing"):
         load_model(tmp_path, "float32")
+
+
+def test_safetensors_are_read_straight_into_shards(tmp_path):
+    whole = load_model(save(tmp_path), "float32")
+    split = load_model(tmp_path, "float32", partitioning=on_mesh("model=4"))
+    layer = [stack[0] for stack in jax.tree.leaves(split.blocks)]
+    assert same_weights(layer, jax.tree.leaves(whole.blocks))
+    assert (
+        split.head.weight.get_value().addressable_shards[1].data.tolist() == EMBEDDING[3:6].tolist()
+    )
 
 
 def test_a_stored_head_is_loaded_unless_it_is_a_copy(tmp_path):
@@ -181,7 +188,7 @@ def test_bad_names_and_types(name, dtype, message):
 
 
 def test_a_pair_beyond_memory_is_refused_before_any_weight_is_made(monkeypatch):
-    monkeypatch.setattr("specjax.machine.free_memory", lambda: 24e9)
+    monkeypatch.setattr("specjax.machine.free_memory", lambda mesh: 24e9)
     monkeypatch.setattr(checkpoint, "fill", lambda *_: pytest.fail("weights were made"))
     with pytest.raises(InputError, match=r"28\.0 GB, too much for the 24\.0 GB"):
         specjax.load("random:t5-xxl", "random:t5-xl")
@@ -217,7 +224,9 @@ def test_a_named_tokenizer_file_is_the_one_used_and_hides_no_mismatch(tmp_path):
 def test_a_folders_own_tokenizer_file_brings_its_chat_template(tmp_path):
     (save(tmp_path, words="abc") / "chat_template.jinja").write_text("c")
     engine = specjax.load(tmp_path, tokenizer=tmp_path / "tokenizer.json", dtype="float32")
-    assert engine.tokenizer.encode_chat([{"role": "user", "content": "a"}]) == [2]
+    specjax.save_model(engine.target, tmp_path / "saved", engine.tokenizer)
+    for one in (engine, specjax.load(tmp_path / "saved", dtype="float32")):
+        assert one.tokenizer.encode_chat([{"role": "user", "content": "a"}]) == [2]
 
 
 def test_a_lone_sentencepiece_model(tmp_path):

@@ -5,6 +5,7 @@ import specjax
 from specjax import Engine
 from specjax.engine.completion import Completion, Round
 from specjax.measure import timing
+from specjax.measure.replay import overlaps, replay
 from tests import toys
 
 
@@ -20,6 +21,36 @@ def test_alpha_is_the_overlap_along_the_targets_text_and_only_emitted_tokens_cou
 
     greedy = specjax.bench(engine, [[0]] * 8, max_new_tokens=5)
     assert (greedy.alpha, greedy.tokens_per_round, greedy.identical) == (0, 1, 1)
+
+
+def test_one_walk_gives_each_drafters_overlap_at_each_lenience_in_the_prompts_order():
+    target = toys.random_toy(0)
+    drafters = [toys.drafting(model, 3) for model in (toys.random_toy(1), target)]
+    engine, outputs = Engine(target), [[1, 2, 0], [2], [0, 1]]
+    rows = engine.encode([specjax.Request([1], specjax.Settings(temperature=1.0))] * 3)
+    for output, found in zip(
+        outputs, overlaps(engine, drafters, rows, outputs, (1, 0.5)), strict=True
+    ):
+        assert len(found) == len(output)
+        for at, row in enumerate(found):
+            p, *qs = (
+                toys.reference_probs(model.logits_after([1, *output[:at]]))
+                for model in (target, *(drafter.model for drafter in drafters))
+            )
+            expected = [[np.minimum(p / by, q).sum() for by in (1, 0.5)] for q in qs]
+            np.testing.assert_allclose(row, expected, atol=1e-5)
+
+
+def test_a_greedy_alpha_found_without_the_target_is_the_one_found_with_it():
+    engine = Engine(toys.tiny("t5"), toys.drafting(toys.perturbed(toys.tiny("t5")), 2))
+    rows = engine.encode([[5, 6, 7]])
+    outputs = [engine.replace(drafter=None).generate([5, 6, 7], max_new_tokens=30).tokens]
+    (with_it,), (without,) = (
+        replay(engine, rows, outputs),
+        overlaps(engine, [engine.drafter], rows, outputs),
+    )
+    assert without[:, 0, 0].tolist() == with_it.overlap.tolist()
+    assert set(with_it.overlap.tolist()) == {0, 1}
 
 
 def test_engines_take_turns_and_who_goes_first_rotates(monkeypatch):

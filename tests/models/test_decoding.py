@@ -1,6 +1,5 @@
 """Real architectures, with tiny random weights, in the loop."""
 
-import dataclasses
 import functools
 
 import jax
@@ -8,20 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax.checkpoints.fill import fill, random_weights
 from specjax.core import Tokens
-from specjax.models import SHAPES
 from tests import toys
-from tests.toys import drafting, outputs, perturbed, teacher_forced, tiny
+from tests.toys import drafting, outputs, perturbed, teacher_forced, tiny, variant
 
 K, LIMIT = 3, 40
 PROMPTS = [[5], [9, 8, 7, 6, 5], [3, 1, 4, 1, 5, 9, 2, 6, 5], [200, 0, 17]]
-
-
-def variant(family, **changes):
-    model = dataclasses.replace(SHAPES[f"{family}-tiny"], **changes).build(jnp.float32)
-    fill(model, random_weights(0), None)
-    return model
 
 
 @functools.cache

@@ -5,10 +5,9 @@ import pytest
 from flax import struct
 
 from specjax import core
-from specjax.checkpoints.fill import declared_weights
 from specjax.core import Draft, Tokens, Tree, Verdict, rows
 from specjax.models import SHAPES, transformer
-from specjax.models.layers import Norm
+from specjax.models.layers import Norm, declared_weights
 from tests import toys
 from tests.toys import tiny
 

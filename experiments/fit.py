@@ -1,0 +1,85 @@
+"""`--plan`: compiles a config's largest programs for its topology, and says whether they fit."""
+
+import sys
+
+import jax
+from ml_collections import ConfigDict
+
+from experiments.models import DeclaredModels
+from experiments.plan import chosen_cells
+from experiments.workdir import Json
+from specjax import InputError
+from specjax.checkpoints.fill import bytes_per_device
+from specjax.engine.packing import Shape, shape_for
+from specjax.measure.replay import compile_overlaps
+from specjax.planning import compiled
+from specjax.planning.hardware import Topology
+
+UNLIMITED_SOURCE_TOKENS = 448  # Taken for a task that sets no limit.
+WORDING_TOKENS = 64
+
+
+def check_fit(config: ConfigDict) -> list[Json]:
+    """A line for each study."""
+    if not config.topology:
+        raise InputError("this config names no topology; set one, as in --config.topology=v4:2x2x1")
+    topology = Topology.parse(config.topology)
+    if not topology.is_tpu:
+        raise InputError(
+            "only a TPU can be compiled for without one; `specjax plan` estimates GPUs"
+        )
+    topology.mesh_shape(config.mesh or "model=1")
+    devices = topology.devices()
+    capacity = devices[0].device_memory_bytes_limit
+    lines = []
+    for name in dict.fromkeys(cell.study for cell in chosen_cells(config)):
+        print(f"Compiling the study {name}", file=sys.stderr)
+        try:
+            needed = _bytes_needed(config, config.studies[name], devices)
+        except jax.errors.JaxRuntimeError as error:
+            if not compiled.is_out_of_memory(error):
+                raise
+            needed = None
+        lines.append(
+            {
+                "Study": name,
+                "GB per device": "too many" if needed is None else needed / 1e9,
+                "Of": capacity / 1e9,
+                "Fits": needed is not None and needed <= capacity,
+            }
+        )
+    return lines
+
+
+def _bytes_needed(config: ConfigDict, study: ConfigDict, devices: list) -> int:
+    """Memory grows with K and the batch, so each draft is compiled at the largest of both."""
+    models = DeclaredModels(config, study, devices)
+    plain, groups = models.plain, models.plain.programs.partitioning.row_groups
+    timed = study.batch_sizes if study.timed else ()
+    shape = _shape(study, max(*timed, config.scoring_batch_size if study.scored else 1, 1), groups)
+    ks = {label: (*draft.ks, *draft.sampled_ks) for label, draft in study.drafts.items()}
+    drafters = {label: models.drafter(label, max(ks[label])) for label in ks if ks[label]}
+
+    peaks, timers = [], 0
+    for label, drafter in drafters.items() or [("", None)]:
+        programs = plain.replace(drafter=drafter).programs
+        start, run, state = programs.compile(shape)
+        peaks.append(
+            max(map(compiled.memory_of, (start, run))) - bytes_per_device(programs.weights)
+        )
+        # Each K keeps a state of the smallest batch, to time its passes on.
+        timers += len(ks.get(label, ())) * bytes_per_device(state) * groups // shape.batch
+    if study.scored:
+        panel = [models.drafter(label, 1) for label in ks]
+        replay = max(map(compiled.memory_of, compile_overlaps(plain, panel, shape)))
+        peaks.append(replay - bytes_per_device((plain.target, panel)))
+    # A study keeps all its models loaded, whichever a program uses.
+    names = {study.target, *(draft.model for draft in study.drafts.values())}
+    return bytes_per_device(list(map(models.model, names))) + timers + max(peaks)
+
+
+def _shape(study: ConfigDict, rows: int, row_groups: int) -> Shape:
+    task = study.task
+    sources = 1 + (task.shots if task.style == "few_shot" else 0)
+    prompt = sources * ((task.max_source_tokens or UNLIMITED_SOURCE_TOKENS) + WORDING_TOKENS)
+    return shape_for(rows, prompt, study.max_new_tokens, rows, row_groups)

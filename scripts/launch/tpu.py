@@ -1,0 +1,127 @@
+"""Runs a config on a Cloud TPU VM or pod slice, which it creates if there is none.
+
+scripts/launch_tpu run --name my-tpu --zone us-central2-b --config configs/chen_xsum.py:tpu
+"""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from scripts.launch.hosts import Hosts, act, parser_for
+from specjax import InputError
+
+RUNTIMES = {
+    "v4": "tpu-ubuntu2204-base",
+    "v5e": "v2-alpha-tpuv5-lite",
+    "v5p": "v2-alpha-tpuv5",
+    "v6e": "v2-alpha-tpuv6e",
+}
+LABEL = ("created-by", "specjax")  # Only a TPU that has it is ever deleted.
+
+
+class TpuSlice(Hosts):
+    extra = "tpu"
+    _exists = False  # As far as this launch has seen.
+
+    def execute(self, script: str, everywhere: bool = True, capture: bool = False) -> str:
+        self._exists = True
+        worker = f"--worker={'all' if everywhere else 0}"
+        return self._gcloud(
+            "ssh", self.options.name, worker, f"--command={script}", capture=capture
+        )
+
+    def upload(self, file: Path, name: str) -> None:
+        self._gcloud("scp", str(file), f"{self.options.name}:{name}", "--worker=all")
+
+    def download(self, name: str, file: Path) -> None:
+        self._gcloud("scp", f"{self.options.name}:{name}", str(file), "--worker=0")
+
+    def prepare(self, config: Any) -> None:
+        from specjax.planning.hardware import Topology
+
+        options = self.options
+        if not config.topology or not (topology := Topology.parse(config.topology)).is_tpu:
+            raise InputError("the config names no TPU; set one, as in --config.topology=v4:2x2x1")
+        topology.mesh_shape(config.mesh or "model=1")
+        sides = str(topology).partition(":")[2]
+        if (node := self._describe()) is not None:
+            if node.get("state") != "READY":
+                raise InputError(
+                    f"{options.name} is {node.get('state')}; delete it, or name another"
+                )
+            if (has := node.get("acceleratorConfig", {}).get("topology", sides)) != sides:
+                raise InputError(f"{options.name} is {has}, and the config is for {topology}")
+            print(f"Reusing {options.name}", file=sys.stderr)
+            return
+        flags = {
+            "v5e": [f"--accelerator-type=v5litepod-{topology.size}"],
+            "v6e": [f"--accelerator-type=v6e-{topology.size}"],
+        }.get(topology.name, [f"--type={topology.name}", f"--topology={sides}"])
+        flags += [
+            f"--version={options.runtime or RUNTIMES[topology.name]}",
+            f"--labels={'='.join(LABEL)}",
+        ]
+        self._gcloud(
+            "create", options.name, *flags, *["--spot"] * options.spot, *options.create_flag
+        )
+
+    def start(self) -> None:
+        self.execute(f"{self.worker} lead", everywhere=False)
+        self.execute(f"{self.worker} start auto")
+
+    def follow(self) -> int:
+        status = super().follow()
+        if self.options.delete and status == 0:  # A failed run's cells stay, to be resumed from.
+            self.delete()
+        return status
+
+    def farewell(self) -> None:
+        if self._exists and not self.options.dry_run:
+            options = self.options
+            print(
+                f"{options.name} costs money until: scripts/launch_tpu delete "
+                f"--name {options.name} --zone {options.zone}",
+                file=sys.stderr,
+            )
+
+    def delete(self) -> None:
+        name, node = self.options.name, self._describe()
+        if not self.options.dry_run:
+            if node is None:
+                raise InputError(f"there is no TPU {name} in {self.options.zone}")
+            if LABEL not in node.get("labels", {}).items():
+                raise InputError(f"{name} was not created by this script, so it is not deleted")
+        self._gcloud("delete", name, "--quiet")
+        self._exists = False
+
+    def _describe(self) -> dict[str, Any] | None:
+        """From a listing, since `describe` fails alike for an absent TPU and a lapsed login."""
+        nodes = json.loads(self._gcloud("list", "--format=json", capture=True) or "[]")
+        return next((n for n in nodes if n["name"].rpartition("/")[2] == self.options.name), None)
+
+    def _gcloud(self, verb: str, *arguments: str, capture: bool = False) -> str:
+        options = self.options
+        where = [
+            f"--zone={options.zone}",
+            *[f"--project={options.project}"] * bool(options.project),
+        ]
+        where += ["--internal-ip"] * (options.internal_ip and verb in ("ssh", "scp"))
+        return self.call(["gcloud", "compute", "tpus", "tpu-vm", verb, *arguments, *where], capture)
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = parser_for("launch_tpu", __doc__, "delete")
+    add = parser.add_argument
+    add("--name", required=True, help="of the TPU")
+    add("--zone", required=True)
+    add("--project", help="by default gcloud's")
+    add("--runtime", metavar="VERSION", help="by default the one for the TPU's generation")
+    add("--spot", action="store_true", help="create a TPU that may be preempted")
+    add("--create-flag", metavar="FLAG", action="append", default=[], help="for gcloud's create")
+    add("--internal-ip", action="store_true", help="connect to the workers' internal addresses")
+    add("--delete", action="store_true", help="once the run has succeeded and been fetched")
+    if {"--delete", "--detach"} <= set(argv):
+        parser.error("--delete needs the log to be followed; use `follow --delete` later")
+    return act(parser, argv, TpuSlice)

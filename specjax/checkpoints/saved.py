@@ -1,0 +1,129 @@
+"""specjax's own format: an Orbax tree of plain weights, a tokenizer, and `specjax.json`.
+
+The JSON file is written last, so a folder that has it is whole.
+"""
+
+import dataclasses
+import json
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+from flax import nnx
+
+from specjax import cluster
+from specjax.checkpoints.arrays import open_orbax, require_array
+from specjax.checkpoints.random_weights import Index
+from specjax.checkpoints.tokenizers import (
+    ByteTokenizer,
+    HubTokenizer,
+    SentencePieceTokenizer,
+    Tokenizer,
+)
+from specjax.errors import InputError
+from specjax.kernels.matmul import is_packed, unpack
+from specjax.locations import Location, as_path, names_in, reading
+from specjax.models import Config, GPT2Config, LlamaConfig, RopeScaling, T5Config, Transformer
+from specjax.models.layers import declared_weights
+
+FORMAT_VERSION = 1
+INDEX = "specjax.json"
+_FAMILIES: dict[str, Any] = {"t5": T5Config, "llama": LlamaConfig, "gpt2": GPT2Config}
+_TOKENIZERS = {ByteTokenizer: "bytes", HubTokenizer: "hub", SentencePieceTokenizer: "sentencepiece"}
+
+
+def save_model(
+    model: Transformer,
+    folder: Location,
+    tokenizer: Tokenizer | None = None,
+    end_tokens: Sequence[int] = (),
+) -> None:
+    """Writes a new folder that `load` reads, on any mesh. Every host calls it together."""
+    import orbax.checkpoint as ocp
+
+    path = as_path(folder)
+    if not isinstance(model, Transformer) or (tokenizer and type(tokenizer) not in _TOKENIZERS):
+        raise InputError("only specjax's own kinds of model and tokenizer can be saved")
+    if cluster.on_leader(lambda: (path.exists() and not path.is_dir()) or bool(names_in(path))):
+        raise InputError(f"{path} is not empty; give a new folder")
+    weights = {}
+    for name, weight in declared_weights(model).items():
+        array = weight.get_value()
+        weights[name] = unpack(array, *weight.unpacked_shape) if is_packed(array) else array
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(path / "weights", weights)
+    index = {
+        "format_version": FORMAT_VERSION,
+        "family": next(name for name, kind in _FAMILIES.items() if type(model.config) is kind),
+        "config": dataclasses.asdict(model.config),
+        "end_tokens": list(end_tokens),
+        "tokenizer": _TOKENIZERS.get(type(tokenizer)),
+    }
+
+    def finish() -> None:
+        if isinstance(tokenizer, HubTokenizer | SentencePieceTokenizer):
+            with tempfile.TemporaryDirectory() as local:
+                tokenizer.save(Path(local))
+                _copy_files(epath.Path(local), path / "tokenizer")
+        (path / INDEX).write_text(json.dumps(index, indent=1) + "\n")
+
+    cluster.on_leader(finish)
+
+
+def _copy_files(source: epath.Path, destination: epath.Path) -> None:
+    destination.mkdir(exist_ok=True)
+    for file in source.iterdir():
+        if not file.is_dir():
+            (destination / file.name).write_bytes(file.read_bytes())
+
+
+class SavedModel:
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder = folder
+        with reading(folder / INDEX):
+            index = json.loads((folder / INDEX).read_bytes())
+            if (version := index["format_version"]) != FORMAT_VERSION:
+                raise InputError(
+                    f"{folder} has format version {version}; this specjax reads {FORMAT_VERSION}"
+                )
+            self.config = _config(_FAMILIES[index["family"]], index["config"])
+            self.end_tokens, self._tokenizer = tuple(index["end_tokens"]), index["tokenizer"]
+        self._arrays = open_orbax(folder / "weights")
+        for path, weight in declared_weights(self.config.build(jnp.float32)).items():
+            name, layer = self._find(path)
+            stack = self._arrays[name].shape[: len(layer)] if name in self._arrays else ()
+            require_array(self._arrays, name, folder, (*stack, *weight.get_value().shape))
+
+    def __call__(self, path: str, weight: nnx.Param, index: Index) -> np.ndarray:
+        name, layer = self._find(path)
+        return self._arrays[name][(*layer, *index)]
+
+    def open_tokenizer(self) -> Tokenizer | None:
+        if self._tokenizer in (None, "bytes"):
+            return self._tokenizer and ByteTokenizer()
+        with tempfile.TemporaryDirectory() as local:
+            with reading(self._folder / "tokenizer"):
+                _copy_files(self._folder / "tokenizer", epath.Path(local))
+            if self._tokenizer == "hub":
+                return HubTokenizer(Path(local))
+            file = Path(local, SentencePieceTokenizer.FILE)
+            return SentencePieceTokenizer(file, isinstance(self.config, T5Config))
+
+    def _find(self, path: str) -> tuple[str, tuple[int, ...]]:
+        """A model that was stacked has `blocks.all.…` where another has `blocks.3.…`."""
+        if match := re.fullmatch(r"(\w+)\.(\d+)\.(.+)", path):
+            stacked = f"{match[1]}.all.{match[3]}"
+            if stacked in self._arrays:
+                return stacked, (int(match[2]),)
+        return path, ()
+
+
+def _config(kind: Any, fields: dict[str, Any]) -> Config:
+    if fields.get("rope_scaling"):
+        fields["rope_scaling"] = RopeScaling(**fields["rope_scaling"])
+    return kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})

@@ -1,0 +1,80 @@
+"""`specjax plan`"""
+
+import os
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from specjax import defaults
+from specjax.cli import options, terminal
+
+if TYPE_CHECKING:
+    from specjax.planning import Plan
+
+
+def plan(
+    topology: Annotated[str, Option(metavar="NAME", help="Such as v4:2x2x4, v5e:2x4 or h100:8.")],
+    model: options.PairOptions,
+    alpha: Annotated[
+        float, options.real(help="The acceptance rate to assume.")
+    ] = defaults.PLANNED_ALPHA,
+    batch_size: options.BatchSize = 1,
+    prompt_tokens: Annotated[
+        int, options.whole(help="The longest prompt.")
+    ] = defaults.PLANNED_PROMPT_TOKENS,
+    max_new_tokens: options.MaxNewTokens = defaults.MAX_NEW_TOKENS,
+    json: options.Json = False,
+) -> None:
+    """Compile for a TPU slice that is not here, and estimate speeds on it or on GPUs."""
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Before JAX is imported: no chip is opened.
+    from specjax import planning
+
+    result = planning.plan(
+        **vars(model),
+        topology=topology,
+        alpha=alpha,
+        batch_size=batch_size,
+        prompt_tokens=prompt_tokens,
+        max_new_tokens=max_new_tokens,
+    )
+    (terminal.print_json if json else _print_plan)(result)
+
+
+def _print_plan(plan: "Plan") -> None:
+    kinds = ", ".join(f"{count} {kind}" for kind, count in plan.collectives.items())
+    how = "Compiled, not run" if plan.compiled else "ESTIMATED from shapes"
+    print(f"{how}: {plan.topology}, {plan.mesh}, K = {plan.k}")
+    needed, capacity = plan.bytes_per_device / 1e9, plan.device_bytes / 1e9
+    rows = {
+        "planned for": "batch {batch}, {prompt} + {new_tokens} tokens".format(**plan.shape),
+        "draft": plan.draft_sharding or "none",
+        "memory per device": f"{needed:.1f} of {capacity:.1f} GB",
+        "fits": "yes" if plan.fits else "NO",
+        "collectives per round": kinds or "none",
+    }
+    terminal.print_table(None, list(rows.items()))
+
+    e, paper = plan.estimates, plan.published or {}
+    lines = [
+        (label, f"{value:.3g}", f"{paper[name]:.3g}" if name in paper else "")
+        for name, label in _ESTIMATES.items()
+        if (value := getattr(e, name)) is not None and (plan.k or name == "step_ms")
+    ]
+    if plan.k:
+        losing = "at no batch size" if e.break_even_batch_size is None else e.break_even_batch_size
+        lines.append((f"batch at which K = {plan.k} stops paying", str(losing), ""))
+    print(f"\nESTIMATES from a roofline model, at alpha = {e.alpha:g}")
+    terminal.print_table(
+        ("", "estimated", f"measured by {paper['source']}" if paper else ""), lines
+    )
+
+
+_ESTIMATES = {
+    "step_ms": "ms per plain step",
+    "draft_step_ms": "ms per draft step",
+    "c": "c",
+    "verify_cost": "verifying pass, in steps",
+    "speedup": "speed-up",
+    "best_k": "best K",
+    "best_speedup": "speed-up at the best K",
+}

@@ -1,0 +1,153 @@
+"""Several hosts as one program: each runs the same steps, and only the leader reads and writes.
+
+Nothing here looks for a cluster unless asked to, since JAX's search asks a cloud metadata server.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from specjax.errors import InputError
+
+HEARTBEAT_SECONDS = 30  # After a host has been silent for this long, the others end with an error.
+# The last two only stop libtpu's complaints, and need not match any topology.
+LIBTPU_OFFLINE = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "NO_GCE_CHECK": "true",
+    "TPU_ACCELERATOR_TYPE": "v4-8",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+}
+
+
+def join(cluster: str | None = None) -> None:
+    """Joins `cluster`, by default $SPECJAX_CLUSTER. Call it before anything else of JAX's.
+
+    It is `auto`, on a TPU pod or under Slurm; or `HOST:PORT,INDEX/COUNT`, with process 0's address.
+    """
+    cluster = os.environ.get("SPECJAX_CLUSTER") if cluster is None else cluster
+    if not cluster:
+        keep_libtpu_offline()
+        return
+    arguments = {} if cluster == "auto" else _parse(cluster)
+    import jax
+
+    # A program records the paths and lines it was traced from. If those differ between hosts, so
+    # do the programs, and their all-reduces wait for one another for ever.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    if not jax.distributed.is_initialized():
+        try:
+            jax.distributed.initialize(**arguments, heartbeat_timeout_seconds=HEARTBEAT_SECONDS)
+        except ValueError as error:
+            raise InputError(f"cannot join the cluster {cluster!r}: {error}") from error
+
+
+def keep_libtpu_offline() -> None:
+    """Once installed, it asks a cloud metadata server about the TPU even where there is none."""
+    if not any(Path("/dev").glob("accel*")) and not any(Path("/dev/vfio").glob("[0-9]*")):
+        for name, value in LIBTPU_OFFLINE.items():
+            os.environ.setdefault(name, value)
+
+
+def _parse(cluster: str) -> dict[str, Any]:
+    address, _, place = cluster.rpartition(",")
+    index, _, count = place.partition("/")
+    numbers = (address.rpartition(":")[2], index, count)
+    if ":" not in address or not all(map(str.isdecimal, numbers)) or int(index) >= int(count):
+        raise InputError(
+            f"a cluster is auto or HOST:PORT,INDEX/COUNT, with INDEX from 0; not {cluster!r}"
+        )
+    return {
+        "coordinator_address": address,
+        # By default it listens on every interface, which processes of one machine do not need.
+        "coordinator_bind_address": address if address.startswith(("127.", "localhost:")) else None,
+        "process_id": int(index),
+        "num_processes": int(count),
+        "cluster_detection_method": "deactivate",
+    }
+
+
+def size() -> int:
+    jax = sys.modules.get("jax")
+    return jax.process_count() if jax and jax.distributed.is_initialized() else 1
+
+
+@functools.cache
+def _is_first_volunteer() -> bool:
+    import jax
+
+    return int(_gather(int("SPECJAX_LEADER" in os.environ)).argmax()) == jax.process_index()
+
+
+def is_leader() -> bool:
+    """Process 0, or the one with $SPECJAX_LEADER set: on a pod, worker 0 need not be process 0."""
+    return size() == 1 or _is_first_volunteer()
+
+
+def on_leader(function: Callable[[], Any]) -> Any:
+    """Calls `function` on the leader. Every host gets its result, as JSON, or its InputError."""
+    if size() == 1:
+        return function()
+    import numpy as np
+
+    message = b""
+    if is_leader():
+        try:
+            message = json.dumps({"result": function()}).encode()
+        except InputError as error:
+            message = json.dumps({"error": str(error)}).encode()
+    lengths = _gather(len(message))
+    # Padded, so that few programs are compiled.
+    padded = np.frombuffer(message.ljust(1 << int(lengths.max()).bit_length()), np.int32)
+    answer = json.loads(_gather(padded)[lengths.argmax()].tobytes())
+    if "error" in answer:
+        raise InputError(answer["error"])
+    return answer["result"]
+
+
+def require_same(value: object, what: str) -> None:
+    """Hosts that disagree would hang, or mix their rows, so they are stopped first."""
+    if size() > 1:
+        digests = _gather(int(hashlib.sha256(repr(value).encode()).hexdigest()[:7], 16))
+        if (digests != digests[0]).any():
+            raise InputError(f"the hosts were given different {what}; give every host the same")
+
+
+def _gather(numbers: Any) -> Any:
+    """Every process's, by its index."""
+    import numpy as np
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.process_allgather(np.asarray(numbers, np.int32))
+
+
+@contextlib.contextmanager
+def as_command() -> Iterator[None]:
+    """Joins if the launcher says so, and silences the standard output of all but the leader."""
+    join()
+    if size() == 1:
+        yield
+        return
+    # Gloo writes its notes to the standard output, which is for results: they go to the errors.
+    # Gloo writes its notes to the standard output, which is for results.
+    sys.stdout.flush()
+    standard_output = os.dup(1)
+    os.dup2(2, 1)
+    with open(standard_output if is_leader() else os.devnull, "w", buffering=1) as results:
+        try:
+            with contextlib.redirect_stdout(results):
+                yield
+        except (Exception, KeyboardInterrupt) as error:
+            if bad_input := isinstance(error, InputError):
+                print(f"Error: {error}", file=sys.stderr)
+            else:
+                traceback.print_exc()
+            results.flush()
+            sys.stderr.flush()
+            os._exit(2 if bad_input else 1)  # An orderly exit would wait for the other hosts.

@@ -1,0 +1,44 @@
+"""Paths that may be local or `gs://`."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+from etils import epath
+
+from specjax.errors import InputError
+from specjax.extras import require
+
+Location = str | os.PathLike[str]
+
+
+def is_remote(location: Location) -> bool:
+    return os.fspath(location).startswith("gs://")
+
+
+def as_path(location: Location) -> epath.Path:
+    if is_remote(location):
+        require("gcsfs", "gcs")
+        os.environ.setdefault("EPATH_USE_TF", "0")  # Or epath imports TensorFlow where it can.
+        return epath.Path(location)
+    if "://" in os.fspath(location):
+        raise InputError(f"{os.fspath(location)!r} is neither a local path nor gs://")
+    return epath.Path(os.path.abspath(os.path.expanduser(location)))
+
+
+def names_in(folder: epath.Path) -> list[str]:
+    """Without hidden files, or the marker with which a bucket lists an empty folder in itself."""
+    names = [child.name for child in (folder.iterdir() if folder.exists() else ())]
+    return [
+        n for n in names if not n.startswith(".") and (n != folder.name or (folder / n).exists())
+    ]
+
+
+@contextlib.contextmanager
+def reading(path: object) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # Storage clients and parsers each have errors of their own.
+        raise InputError(f"cannot read {path}: {type(error).__name__}: {error}") from error

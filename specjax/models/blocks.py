@@ -1,0 +1,163 @@
+"""The pre-norm block, and the two ways to run a model's blocks: unrolled, or as one in a loop."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from specjax.kernels.store import KeysValues
+from specjax.models.attention import Attention, View
+from specjax.models.layers import MLP, Norm, declared_weights
+from specjax.models.partitioning import UNSPLIT, Partitioning
+
+Tree = TypeVar("Tree")
+Layers = tuple[KeysValues, ...]  # An entry for each layer; if stacked, one with a leading axis.
+Cross = tuple[Layers, View]  # The encoder's output, and what the queries see of it.
+Passed = tuple[jax.Array, Layers, dict[int, jax.Array]]  # x, the cache, the inputs of `kept` layers
+
+
+class Block(nnx.Module):
+    partitioning: Partitioning = UNSPLIT
+
+    def __init__(
+        self,
+        norm: Callable[[], Norm],
+        attention: Attention,
+        mlp: MLP,
+        cross: Attention | None = None,
+    ) -> None:
+        self.attention_norm, self.attention = norm(), attention
+        self.cross_norm, self.cross = nnx.data(None if cross is None else norm()), nnx.data(cross)
+        self.mlp_norm, self.mlp = norm(), mlp
+
+    @jax.jit  # Layers are alike, so this is traced once for all of them.
+    def __call__(
+        self,
+        x: jax.Array,
+        view: View,
+        cached: KeysValues | None = None,
+        first_slot: jax.Array | None = None,
+        source: tuple[KeysValues, View] | None = None,
+        layer: jax.Array | None = None,
+    ) -> tuple[jax.Array, KeysValues]:
+        """An encoder has no cache. With `layer`, `cached` is all layers', written in place."""
+        normed = self.attention_norm(x)
+        if cached is None or first_slot is None:
+            cached = own = self.attention.remember_all(normed)
+        else:
+            cached = self.attention.remember(normed, cached, first_slot, view, layer)
+            own = cached if layer is None else _of_layer(cached, layer)
+        x = self._add(x, self.attention(normed, own, view))
+        if source is not None:
+            assert self.cross is not None
+            assert self.cross_norm is not None
+            x = self._add(x, self.cross(self.cross_norm(x), *source))
+        return self._add(x, self.mlp(self.mlp_norm(x))), cached
+
+    def remember_source(self, encoded: jax.Array) -> KeysValues:
+        assert self.cross is not None
+        return self.cross.remember_all(encoded)
+
+    def _add(self, x: jax.Array, update: jax.Array) -> jax.Array:
+        """The residual stream is whole on every device of a row, so the all-reduce comes here."""
+        return x + self.partitioning.constrain(update, "batch")
+
+
+class Unrolled(nnx.List):
+    """The quickest to run on a CPU or GPU."""
+
+    def first(self, count: int) -> "Unrolled":
+        return Unrolled(list(self)[:count])
+
+    def empty_cache(self, batch: int, slots: int) -> Layers:
+        return tuple(block.attention.empty_cache(batch, slots) for block in self)
+
+    def remember_source(self, encoded: jax.Array) -> Layers:
+        return tuple(block.remember_source(encoded) for block in self)
+
+    def encode(self, x: jax.Array, view: View) -> jax.Array:
+        for block in self:
+            x, _ = block(x, view)
+        return x
+
+    def decode(
+        self,
+        x: jax.Array,
+        views: Sequence[View],
+        layers: Layers,
+        first_slot: jax.Array,
+        cross: Cross | None,
+        kept: Sequence[int],
+    ) -> Passed:
+        written, inputs = [], {}
+        for index, (block, view, cached) in enumerate(zip(self, views, layers, strict=True)):
+            inputs[index] = x
+            source = None if cross is None else (cross[0][index], cross[1])
+            x, cached = block(x, view, cached, first_slot, source)
+            written.append(cached)
+        return x, tuple(written), {index: inputs[index] for index in kept}
+
+
+class Stacked(nnx.Module):
+    """One block whose weights have a leading `layer` axis: depth then costs no compile time."""
+
+    def __init__(self, block: Block, count: int) -> None:
+        self.all, self.count = block, count
+
+    @classmethod
+    def declared_like(cls, blocks: Unrolled) -> "Stacked":
+        for weight in declared_weights(blocks[0]).values():
+            one = weight.get_value()
+            weight.set_value(one.update(shape=(len(blocks), *one.shape)))
+            weight.set_metadata(
+                logical_axes=("layer", *weight.logical_axes), pieces=(len(blocks), *weight.pieces)
+            )
+        return cls(blocks[0], len(blocks))
+
+    def __len__(self) -> int:
+        return self.count
+
+    def first(self, count: int) -> "Stacked":
+        return Stacked(self.all, count)
+
+    def empty_cache(self, batch: int, slots: int) -> Layers:
+        return (self.all.attention.empty_cache(batch, slots, self.count),)
+
+    def remember_source(self, encoded: jax.Array) -> Layers:
+        def remember(layer: jax.Array) -> KeysValues:
+            return _of_layer(self.all, layer).remember_source(encoded)
+
+        return (self.all.attention.laid_out(lax.map(remember, jnp.arange(self.count))),)
+
+    def encode(self, x: jax.Array, view: View) -> jax.Array:
+        return lax.fori_loop(0, self.count, lambda i, x: _of_layer(self.all, i)(x, view)[0], x)
+
+    def decode(
+        self,
+        x: jax.Array,
+        views: Sequence[View],
+        layers: Layers,
+        first_slot: jax.Array,
+        cross: Cross | None,
+        kept: Sequence[int],
+    ) -> Passed:
+        distinct = {id(view): view for view in views}  # A window in some layers makes two.
+        choices = jnp.array([list(distinct).index(id(view)) for view in views])
+
+        def through(layer: jax.Array, carry: Passed) -> Passed:
+            x, (cached,), inputs = carry
+            view = jax.tree.map(lambda *of: lax.select_n(choices[layer], *of), *distinct.values())
+            source = None if cross is None else (_of_layer(cross[0][0], layer), cross[1])
+            inputs = {index: jnp.where(layer == index, x, old) for index, old in inputs.items()}
+            x, cached = _of_layer(self.all, layer)(x, view, cached, first_slot, source, layer)
+            return x, (cached,), inputs
+
+        with jax.named_scope("layers"):
+            return lax.fori_loop(0, self.count, through, (x, layers, dict.fromkeys(kept, x)))
+
+
+def _of_layer(stacked: Tree, layer: jax.Array) -> Tree:
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, layer, keepdims=False), stacked)

@@ -1,0 +1,104 @@
+"""Accelerators by their makers' figures, and topologies such as `v4:2x2x4` or `h100:8`."""
+
+import dataclasses
+import math
+import os
+import re
+from typing import Any
+
+from specjax import cluster
+from specjax.engine.meshes import parse_mesh
+from specjax.errors import InputError
+from specjax.extras import require
+
+GIB = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    memory_bytes: float
+    bandwidth: float  # Bytes a second, from its own memory.
+    flops: float  # Dense, in bfloat16.
+    link_bandwidth: float  # Bytes a second, one way, to a neighbour.
+    hop_seconds: float  # An assumption, not a published figure.
+    dimensions: int = 0  # Of a TPU slice; 0 for GPUs, which a switch joins.
+
+
+CHIPS = {
+    "v4": Chip(32 * GIB, 1200e9, 275e12, 45e9, 1e-6, 3),
+    "v5e": Chip(16 * GIB, 819e9, 197e12, 45e9, 1e-6, 2),
+    "v5p": Chip(95 * GIB, 2765e9, 459e12, 90e9, 1e-6, 3),
+    "v6e": Chip(32 * GIB, 1640e9, 918e12, 90e9, 1e-6, 2),
+    "a100-40gb": Chip(40 * GIB, 1555e9, 312e12, 300e9, 5e-6),
+    "a100-80gb": Chip(80 * GIB, 2039e9, 312e12, 300e9, 5e-6),
+    "h100": Chip(80 * GIB, 3350e9, 989e12, 450e9, 5e-6),
+    "h200": Chip(141e9, 4800e9, 989e12, 450e9, 5e-6),
+    "l4": Chip(24e9, 300e9, 121e12, 32e9, 5e-6),
+}
+GPU_MEMORY_SHARE = 0.75  # What JAX takes by default.
+
+
+@dataclasses.dataclass(frozen=True)
+class Topology:
+    name: str
+    sides: tuple[int, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> "Topology":
+        name, _, shape = text.lower().partition(":")
+        if name not in CHIPS:
+            raise InputError(
+                f"unknown topology {text!r}; write it like v4:2x2x4 or h100:8, with one of "
+                f"{', '.join(CHIPS)}"
+            )
+        count = CHIPS[name].dimensions or 1
+        shape = shape or "x".join("1" * count)
+        if not re.fullmatch("x".join([r"[1-9]\d{0,2}"] * count), shape):
+            example = "x".join("2" * count)
+            raise InputError(f"the topology {text!r} needs a shape such as {name}:{example}")
+        return cls(name, tuple(map(int, shape.split("x"))))
+
+    def __str__(self) -> str:
+        return f"{self.name}:{'x'.join(map(str, self.sides))}"
+
+    @property
+    def chip(self) -> Chip:
+        return CHIPS[self.name]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.sides)
+
+    @property
+    def is_tpu(self) -> bool:
+        return self.chip.dimensions > 0
+
+    def mesh_shape(self, mesh: str) -> tuple[int, int]:
+        """Refuses what `make_mesh` would on the hardware itself."""
+        shape = parse_mesh(mesh, self.size)
+        on_one_host = 4 if self.chip.dimensions == 3 else 8
+        if self.size > on_one_host and math.prod(shape) != self.size:
+            raise InputError(
+                f"{self} has several hosts, so the mesh must take all {self.size} devices"
+            )
+        return shape
+
+    def hops(self, devices: int) -> int:
+        """The longest way between two of `devices` neighbours."""
+        return min(devices - 1, sum(side - 1 for side in self.sides) if self.is_tpu else 1)
+
+    def devices(self) -> list[Any]:
+        """Descriptions that the TPU compiler accepts. Nothing can run on them."""
+        require("libtpu", "tpu")
+        cluster.keep_libtpu_offline()
+        os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # Or it locks out other processes.
+        import jax
+        from jax.experimental import topologies
+
+        # A host has at least 2x2 chips, of which a smaller topology takes some.
+        whole = Topology(self.name, (2, 2, 1)[: len(self.sides)]) if self.size < 4 else self
+        options = {"chip_config_name": "megacore"} if self.name == "v4" else {}
+        try:
+            return topologies.get_topology_desc(str(whole), "tpu", **options).devices[: self.size]
+        except jax.errors.JaxRuntimeError as error:
+            raise InputError(f"the TPU compiler does not know {self}: {error}") from error

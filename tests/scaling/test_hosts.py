@@ -1,0 +1,79 @@
+"""Two local processes as two hosts."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import specjax
+from specjax import Engine, InputError, cluster
+from specjax.checkpoints import ByteTokenizer
+from tests.toys import RAGGED, drafting, perturbed, same_weights, tiny
+
+
+def on_both(environments, *commands):
+    children = [
+        subprocess.Popen(
+            [sys.executable, *map(str, command)], env=environment, text=True, stdout=-1, stderr=-1
+        )
+        for environment, command in zip(environments, commands * (2 // len(commands)), strict=True)
+    ]
+    try:
+        return [(*child.communicate(timeout=240), child.returncode) for child in children]
+    finally:
+        for child in children:
+            child.kill()
+
+
+@pytest.mark.scaling
+@pytest.mark.parametrize(("family", "mesh"), [("t5", "data=2,model=2"), ("llama", "model=4")])
+def test_tokens_equal_those_of_one_device(tmp_path, host_environments, family, mesh):
+    target = tiny(family)
+    alone = Engine(target, drafting(perturbed(target), 3), ByteTokenizer(), (1,))
+    specjax.save_model(alone.drafter.model, tmp_path / "draft", alone.tokenizer)
+    # A stop string that the last row, on the second host, is known to produce.
+    stop = next(c for c in alone.generate(RAGGED[-1]).text[3:] if c.isascii())
+    requests = [specjax.Request(r.prompt, r.settings.replace(stop=[stop])) for r in RAGGED]
+    rows = (
+        {"prompt": r.prompt} | {k: v for k, v in vars(r.settings).items() if v and k != "chat"}
+        for r in requests
+    )
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    command = ["-m", "specjax", "generate", f"--target=random:{family}-tiny", "--dtype=float32"]
+    command += [
+        f"--draft={tmp_path}/draft",
+        f"--input={tmp_path}/in.jsonl",
+        f"--mesh={mesh}",
+        "--json",
+    ]
+    (out, error, code), (other_out, _, other_code) = on_both(host_environments(2), command)
+    assert (code, other_code, other_out) == (0, 0, ""), error
+    lines = list(map(json.loads, out.splitlines()))
+    assert [line["tokens"] for line in lines] == [c.tokens for c in alone.generate(requests)]
+    assert lines[-1]["finish_reason"] == "stop"
+
+
+@pytest.mark.scaling
+def test_each_host_saves_its_part_and_hosts_that_disagree_stop(tmp_path, host_environments):
+    script = (
+        "import sys, specjax\n"
+        "with specjax.cluster.as_command():\n"
+        "    engine = specjax.load('random:llama-tiny', mesh='model=2', dtype='float32')\n"
+        "    specjax.save_model(engine.target, sys.argv[1])\n"
+        "    engine.generate(sys.argv[2])"
+    )
+    results = on_both(host_environments(1), *(["-c", script, tmp_path, text] for text in "ab"))
+    assert all(code for *_, code in results)
+    assert any("hosts were given different prompts" in error for _, error, _ in results), results
+    assert same_weights(specjax.load_model(tmp_path, "float32"), tiny("llama"))
+
+
+def test_no_cluster_is_looked_for_unless_asked(monkeypatch):
+    monkeypatch.setattr("jax.distributed.initialize", lambda **_: pytest.fail("it looked"))
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    with cluster.as_command():
+        assert (cluster.size(), cluster.on_leader(lambda: 7)) == (1, 7)
+    for text in ("host:1", "host,0/2", "host:1,2/2", "yes"):
+        with pytest.raises(InputError, match="HOST:PORT,INDEX/COUNT"):
+            cluster.join(text)
