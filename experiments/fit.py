@@ -60,22 +60,21 @@ def _bytes_needed(config: ConfigDict, study: ConfigDict, devices: list) -> int:
     ks = {label: (*draft.ks, *draft.sampled_ks) for label, draft in study.drafts.items()}
     drafters = {label: models.drafter(label, max(ks[label])) for label in ks if ks[label]}
 
-    peaks, timers = [], 0
+    # A study keeps all its models loaded, whichever a program uses.
+    names = {study.target, *(draft.model for draft in study.drafts.values())}
+    weights = bytes_per_device(list(map(models.model, names)))
+    if weights > devices[0].device_memory_bytes_limit:
+        return weights
+
+    programs, timers = [], 0
     for label, drafter in drafters.items() or [("", None)]:
-        programs = plain.replace(drafter=drafter).programs
-        start, run, state = programs.compile(shape)
-        peaks.append(
-            max(map(compiled.memory_of, (start, run))) - bytes_per_device(programs.weights)
-        )
+        start, run, state = plain.replace(drafter=drafter).programs.compile(shape)
+        programs += [start, run]
         # Each K keeps a state of the smallest batch, to time its passes on.
         timers += len(ks.get(label, ())) * bytes_per_device(state) * groups // shape.batch
     if study.scored:
-        panel = [models.drafter(label, 1) for label in ks]
-        replay = max(map(compiled.memory_of, compile_overlaps(plain, panel, shape)))
-        peaks.append(replay - bytes_per_device((plain.target, panel)))
-    # A study keeps all its models loaded, whichever a program uses.
-    names = {study.target, *(draft.model for draft in study.drafts.values())}
-    return bytes_per_device(list(map(models.model, names))) + timers + max(peaks)
+        programs += compile_overlaps(plain, [models.drafter(label, 1) for label in ks], shape)
+    return weights + timers + compiled.memory_beside_weights(*programs)
 
 
 def _shape(study: ConfigDict, rows: int, row_groups: int) -> Shape:

@@ -5,6 +5,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 from jax.stages import Compiled
@@ -27,13 +28,16 @@ class Operation:
         return max(map(math.prod, self.shapes), default=0)
 
 
-def memory_of(program: Compiled) -> int:
-    """Bytes on each device while it runs, with its weights."""
-    used = program.memory_analysis()
-    assert used is not None
-    results = used.output_size_in_bytes - used.alias_size_in_bytes
-    scratch = used.temp_size_in_bytes + used.generated_code_size_in_bytes
-    return used.argument_size_in_bytes + results + scratch
+def memory_beside_weights(*programs: Compiled) -> int:
+    """The most bytes that one of them takes on a device; a state is reused for the result.
+
+    Arguments are left out: a program drops the weights that it does not read, which stay in memory.
+    """
+    analyses: list[Any] = [program.memory_analysis() for program in programs]
+    return max(
+        used.output_size_in_bytes + used.temp_size_in_bytes + used.generated_code_size_in_bytes
+        for used in analyses
+    )
 
 
 def is_out_of_memory(error: jax.errors.JaxRuntimeError) -> bool:

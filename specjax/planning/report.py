@@ -12,6 +12,7 @@ import numpy as np
 from specjax import defaults
 from specjax.checkpoints import open_checkpoint
 from specjax.checkpoints.checkpoint import check_dtype, declare_model
+from specjax.checkpoints.fill import bytes_per_device
 from specjax.core import Verifier, theory
 from specjax.drafters import ModelDrafter
 from specjax.engine import Engine
@@ -142,7 +143,7 @@ def _compile(estimated: Plan, engine: Engine, shape: Shape) -> Plan:
             raise
         logger.warning("The compiler refused it: %s", str(error).splitlines()[0])
         return dataclasses.replace(estimated, fits=False)
-    needed = max(map(compiled.memory_of, (start, run)))
+    needed = bytes_per_device(engine.programs.weights) + compiled.memory_beside_weights(start, run)
     collectives = compiled.count_collectives(compiled.round_operations(run))
     return dataclasses.replace(
         estimated,

@@ -10,8 +10,10 @@ import sys
 import jax
 import pytest
 
+import specjax
 from specjax import Engine, ModelDrafter
 from specjax.checkpoints.checkpoint import declare_model
+from specjax.checkpoints.fill import bytes_per_device
 from specjax.engine.meshes import make_mesh, partitionings
 from specjax.engine.packing import Shape
 from specjax.models import SHAPES
@@ -41,7 +43,7 @@ def test_the_loop_fits_and_moves_no_more_than_it_must(pair, topology, mesh, batc
     target, draft = (declare_model(c, "bfloat16", p) for c, p in zip(configs, layouts, strict=True))
     engine = Engine(target, ModelDrafter(draft, K, target.vocab_size))
     start, run, state = engine.programs.compile(Shape(batch, 512, 128))
-    needed = max(map(compiled.memory_of, (start, run)))
+    needed = bytes_per_device((target, draft)) + compiled.memory_beside_weights(start, run)
     assert needed < devices[0].device_memory_bytes_limit
 
     operations = compiled.round_operations(run)
@@ -66,6 +68,13 @@ def test_the_loop_fits_and_moves_no_more_than_it_must(pair, topology, mesh, batc
             assert in_place, operation
 
 
+def test_weights_that_a_program_does_not_read_still_count():
+    """Neither of T5's programs reads both its encoder and its decoder."""
+    plan = specjax.plan("random:t5-small", topology="v4:1x1x1", prompt_tokens=8)
+    assert plan.compiled
+    assert plan.bytes_per_device > 2 * 76.9e6
+
+
 def test_plan_needs_no_variables_from_the_user():
     command = ["plan", "--target", "random:llama-tiny", "--topology", "v4:2x2x1", "--json"]
     clean = {k: v for k, v in os.environ.items() if not k.startswith(("TPU_", "JAX_", "NO_GCE"))}
@@ -74,7 +83,7 @@ def test_plan_needs_no_variables_from_the_user():
     )
     plan = json.loads(done.stdout)
     assert (plan["compiled"], plan["fits"]) == (True, True)
-    assert plan["collectives"] == {"all-reduce": 5, "all-gather": 1}
+    assert plan["collectives_per_round"] == 6  # Two layers, the embedding and the logits.
     assert "metadata" not in done.stderr.lower()
 
 
@@ -105,4 +114,4 @@ def test_the_runner_says_when_a_preset_does_not_fit(capsys):
         "--plan",
     ]
     assert main([*arguments, "--config.topology=v5e:2x2"]) == 1
-    assert "| xxl | too many | 16.9" in capsys.readouterr().out
+    assert "| xxl | 24." in capsys.readouterr().out
