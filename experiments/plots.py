@@ -12,28 +12,40 @@ from experiments.results import Summary, grouped
 from experiments.workdir import Json
 from specjax import theory
 
-_SETTINGS = {"draft": "{}", "temperature": "T = {:g}", "batch_size": "batch {}", "k": "K = {}"}
+_SETTINGS = {
+    "draft": "{} draft",
+    "temperature": "T = {:g}",
+    "batch_size": "batch {}",
+    "k": "K = {}",
+}
 
 
-def _label(row: Json, keys: Sequence[str]) -> str:
+def _label(row: Json, keys: Sequence[str], among: Sequence[Json]) -> str:
     shown = (key for key in keys if (key, row[key]) != ("batch_size", 1))
-    label = f"{row['study']}: {', '.join(_SETTINGS[key].format(row[key]) for key in shown)}"
+    label = ", ".join(_SETTINGS[key].format(row[key]) for key in shown)
+    if any(other["study"] != row["study"] for other in among):
+        label = f"{row['study']}: {label}"
     return label.replace("$", r"\$") + (" (simulated)" if row["simulated_alpha"] else "")
 
 
 def _series(rows: Sequence[Json], along: str, by: str | None = None) -> dict[str, list[Json]]:
     """Runs of rows that differ only in `along`, by a label that names the rest."""
     fixed = [key for key in _SETTINGS if key != along]
+    groups = [group for group in grouped(rows, "study", *fixed).values() if len(group) > 1]
+    firsts = [group[0] for group in groups]
     return {
-        _label(group[0], fixed): sorted(group, key=lambda row: row[by or along])
-        for group in grouped(rows, "study", *fixed).values()
-        if len(group) > 1
+        _label(group[0], fixed, firsts): sorted(group, key=lambda row: row[by or along])
+        for group in groups
     }
 
 
 def _figure(summary: Summary, xlabel: str, *ylabels: str) -> tuple[Figure, list[Axes]]:
     figure = Figure(figsize=(2.5 + 4 * len(ylabels), 4.6), layout="constrained")
-    figure.suptitle(f"{summary.config['name']}, on {summary.provenance[0]['hardware']}")
+    studies = [summary.config["studies"][row["study"]] for row in summary.timing]
+    targets = dict.fromkeys(study["target"].rpartition("/")[2] for study in studies)
+    tasks = dict.fromkeys(study["task"]["name"] for study in studies)
+    title = f"{', '.join(targets)} on {', '.join(tasks)} ({summary.provenance[0]['hardware']})"
+    figure.suptitle(title.replace("$", r"\$"))
     panels = list(figure.subplots(1, len(ylabels), squeeze=False)[0])
     for axes, ylabel in zip(panels, ylabels, strict=True):
         axes.set(xlabel=xlabel, ylabel=ylabel)
@@ -71,17 +83,20 @@ def against_k(summary: Summary) -> Figure | None:
     figure, (axes,) = _figure(summary, "K, tokens drafted in a round", "speed-up (95% interval)")
     for label, rows in series.items():
         best = max(rows, key=lambda row: row["speedup"])
-        colour = _speedups(axes, rows, "k", f"{label}; best K = {best['k']}")
+        colour = _speedups(axes, rows, "k", f"{label}; best timed: K = {best['k']}")
         if len(rows) > 2 and (alpha := summary.alpha_of(best)) is not None:
-            measured, c = [row["k"] for row in rows], np.median([row["c"] for row in rows])
+            measured = [row["k"] for row in rows]
             ks = np.linspace(measured[0], measured[-1])
-            verify_cost = np.interp(ks, measured, [row["verify_cost"] for row in rows])
+            c, verify_cost = (
+                np.interp(ks, measured, [row[cost] for row in rows])
+                for cost in ("c", "verify_cost")
+            )
             axes.plot(ks, theory.speedup(alpha, ks, c), ":", color=colour)
             axes.plot(ks, theory.speedup(alpha, ks, c, verify_cost), "--", color=colour)
     axes.plot([], ":", color="grey", label="Theorem 3.8")
     axes.plot([], "--", color="grey", label="the same, with the measured verifying pass")
     axes.set_xticks(sorted({row["k"] for row in summary.timing}))
-    axes.legend(fontsize="small")
+    figure.legend(loc="outside lower center", ncols=2, fontsize="small")
     return figure
 
 
@@ -170,10 +185,14 @@ def beside_the_paper(summary: Summary) -> Figure | None:
     predicted = [row["predicted_speedup"] for row in rows]
     axes.plot(predicted, places, "o", color="tab:orange", label="from pass costs")
     axes.plot(
-        [paper for _, paper in pairs], places, "k*", markersize=10, label="the paper, on TPU v4"
+        [paper for _, paper in pairs],
+        places,
+        "k*",
+        markersize=10,
+        label="the paper (its models, on TPU v4)",
     )
     axes.axvline(1, color="grey", linewidth=1)
-    axes.set_yticks(places, [_label(row, ["draft", "temperature", "k"]) for row in rows])
+    axes.set_yticks(places, [_label(row, ["draft", "temperature", "k"], rows) for row in rows])
     axes.invert_yaxis()
     figure.legend(loc="outside lower center", ncols=3, fontsize="small")
     return figure

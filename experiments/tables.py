@@ -1,7 +1,6 @@
 """A summary as Markdown, with the published figures beside ours."""
 
 import re
-import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,11 +12,12 @@ from specjax import theory
 
 def markdown(summary: Summary) -> str:
     config = summary.config
-    machines = dict.fromkeys(f"{p['hardware']}, {p['kernel']}" for p in summary.provenance)
+    machines = dict.fromkeys(p["hardware"] for p in summary.provenance)
     parts = [
         f"# {_text(config['name'])} ({_text(config['preset'])})",
         f"Measured in {config['dtype']} on {_text('; '.join(machines))}. "
-        "Brackets hold 95% intervals over prompts. Speed-ups leave out prefill.",
+        "Brackets hold 95% intervals over prompts, or for a speed-up over batches. "
+        "Speed-ups leave out prefill.",
         f"**Unfinished: {summary.cells_missing} cells are missing.**"
         if summary.cells_missing
         else "",
@@ -45,7 +45,8 @@ def _text(value: Any) -> str:
 
 
 def table(title: str, rows: Sequence[Json]) -> str:
-    names = dict.fromkeys(name for row in rows for name, value in row.items() if value is not None)
+    every = dict.fromkeys(name for row in rows for name in row)
+    names = [name for name in every if any(row.get(name) is not None for row in rows)]
     lines = [
         list(names),
         ["---"] * len(names),
@@ -105,7 +106,7 @@ def best_ks(summary: Summary) -> list[Json]:
     for rows in grouped(summary.timing, "study", "draft", "temperature", "batch_size").values():
         if len(rows) > 1:
             best = max(rows, key=lambda row: row["speedup"])
-            alpha, c = summary.alpha_of(best), statistics.median(row["c"] for row in rows)
+            alpha, c = summary.alpha_of(best), max(rows, key=lambda row: row["k"])["c"]
             lines.append(
                 _which(best)
                 | {
@@ -113,7 +114,7 @@ def best_ks(summary: Summary) -> list[Json]:
                     "α": alpha,
                     "c": f"{c:.3f}",
                     "K timed": ", ".join(str(row["k"]) for row in rows),
-                    "Best": best["k"],
+                    "Best of those": best["k"],
                     "Speed-up": {"value": best["speedup"], "interval": best["speedup_interval"]},
                     "Best by Theorem 3.8": None if alpha is None else theory.best_k(alpha, c),
                 }

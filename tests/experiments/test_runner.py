@@ -174,7 +174,8 @@ def test_plots_show_the_measured_points(plot, field, values):
         row | {field: value, "speedup": 2.0 + i, "draft_parameters": 10**i}
         for i, value in enumerate(values)
     ]
-    summary = Summary({"name": "n"}, [{"hardware": "h"}], rows, [], rows, [], 0)
+    studies = {"s": {"target": "t", "task": {"name": "n"}}}
+    summary = Summary({"name": "n", "studies": studies}, [{"hardware": "h"}], rows, [], rows, [], 0)
     axes = plots.PLOTS[plot](summary).axes[-1]
     assert list(axes.containers[0][0].get_ydata()) == [2, 3]
     assert axes.get_xlabel()
