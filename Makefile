@@ -38,7 +38,7 @@ $(VENV)/.experiments $(VENV)/.seqio: $(VENV)/.%: $(VENV)/.installed
 	@touch $@
 
 $(VENV)/.scaling: $(VENV)/.experiments
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[gcs,tpu]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[experiments,gcs,tpu]'
 	@touch $@
 
 $(VENV)/.installed: pyproject.toml
