@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from ml_collections import ConfigDict
 
 from experiments import cells, tables
+from experiments.commit import current_commit
 from experiments.materials import Materials
 from experiments.plan import Cell, chosen_cells, plan
 from experiments.plots import PLOTS
 from experiments.progress import showing_progress
-from experiments.provenance import current_commit, provenance
+from experiments.provenance import provenance
 from experiments.results import Summary
 from experiments.workdir import Json, Workdir, load, save, write_atomically
 from specjax import cluster

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from experiments import run as experiment
+from experiments.commit import current_commit
 from specjax import InputError
 
 ROOT = Path(__file__).parents[2]
@@ -142,7 +143,7 @@ def _pack(archive: Path, arguments: Sequence[str], options: argparse.Namespace) 
         raise InputError(f"--env {unset[0]}: there is no such variable here")
     if options.data and not Path(options.data).is_dir():
         raise InputError(f"--data {options.data}: there is no such folder")
-    commit = _git("describe", "--always", "--dirty", "--abbrev=40", "--exclude=*").strip()
+    commit = current_commit() or ""
     variables = [name if "=" in name else f"{name}={os.environ[name]}" for name in options.env]
     files = _git("ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
     with tarfile.open(archive, "w:gz", dereference=True) as packed:

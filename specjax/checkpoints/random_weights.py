@@ -64,8 +64,6 @@ def _values(places: Any, salt: Any, moments: tuple[float, float]) -> Any:
         bits = (bits + salt) * np.uint32(odd)
         bits ^= bits >> 15
     mean, std = moments
-    if not std:
-        return 0 * bits.astype(np.float32) + np.float32(mean)
     # The mean is added as a whole number, since a fused multiply-add would round differently.
     step = std * 12**0.5 / 2**20
     steps = (bits >> 12).astype(np.int32) + (round(mean / step) - 2**19)

@@ -43,6 +43,11 @@ def encode(
     return Row(row_id, prompt, settings, end_tokens if own is None else tuple(own))
 
 
+def room_for_output(context: int, is_encoder_decoder: bool, prompt_tokens: int) -> int:
+    """Of its prompt, an encoder-decoder's decoder holds only a start token."""
+    return context - (1 if is_encoder_decoder else prompt_tokens)
+
+
 def _token_ids(prompt: Any, chat: bool, tokenizer: Tokenizer | None) -> list[int]:
     if not (isinstance(prompt, str) or isinstance(prompt[0], Mapping)):
         return [int(token) for token in (prompt.tolist() if hasattr(prompt, "tolist") else prompt)]
@@ -66,7 +71,7 @@ def _check_fit(prompt: list[int], settings: Settings, target: Model) -> None:
         if not 0 <= token < target.vocab_size:
             raise InputError(f"token id {token} is outside the vocabulary of {target.vocab_size}")
     context = target.context_length
-    room = context - (1 if target.is_encoder_decoder else len(prompt))
+    room = room_for_output(context, target.is_encoder_decoder, len(prompt))
     if len(prompt) > context:
         raise InputError(
             f"its {len(prompt)} tokens exceed the target's context of {context}; shorten it"

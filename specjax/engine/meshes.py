@@ -64,17 +64,23 @@ def make_mesh(mesh: str | Mesh | None, devices: Sequence[Any] | None = None) -> 
     return Mesh(np.reshape(np.array(chosen), shape), MESH_AXES)  # `model` stays within a host.
 
 
-def replicates_draft(rule: str, config: Config, dtype: str) -> bool:
-    """Splitting a draft shortens its reads, but adds all-reduces to every layer of every step."""
+def check_draft_sharding(rule: str) -> None:
     if rule not in DRAFT_SHARDINGS:
         raise InputError(f"draft_sharding must be {', '.join(DRAFT_SHARDINGS)}; not {rule!r}")
-    small = weight_bytes(config.build(jnp.dtype(dtype))) < REPLICATE_BELOW_BYTES
-    return small if rule == "auto" else rule == "replicated"
+
+
+def replicates_draft(rule: str, config: Config, dtype: str) -> bool:
+    """Splitting a draft shortens its reads, but adds all-reduces to every layer of every step."""
+    check_draft_sharding(rule)
+    if rule != "auto":
+        return rule == "replicated"
+    return weight_bytes(config.build(jnp.dtype(dtype))) < REPLICATE_BELOW_BYTES
 
 
 def partitionings(
     mesh: Mesh | None, configs: Sequence[Config], dtype: str, draft_sharding: str
 ) -> list[Partitioning]:
     """For a target, and then its drafts."""
-    replicated = [replicates_draft(draft_sharding, config, dtype) for config in configs]
-    return [Partitioning(mesh, bool(mesh and index and r)) for index, r in enumerate(replicated)]
+    check_draft_sharding(draft_sharding)
+    drafts = (bool(mesh) and replicates_draft(draft_sharding, c, dtype) for c in configs[1:])
+    return [Partitioning(mesh, replicated) for replicated in (False, *drafts)]

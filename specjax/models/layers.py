@@ -19,7 +19,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 def declare(
-    dtype: DTypeLike, mean: float = 0.0, std: float = 0.0, head_size: int = 1, **axes: int
+    dtype: DTypeLike, mean: float, std: float, head_size: int = 1, **axes: int
 ) -> nnx.Param:
     """A weight that has no values yet. `axes` gives each dimension's logical name and size.
 

@@ -16,6 +16,7 @@ from specjax.checkpoints.fill import bytes_per_device
 from specjax.core import Verifier, theory
 from specjax.drafters import ModelDrafter
 from specjax.engine import Engine
+from specjax.engine.encoding import room_for_output
 from specjax.engine.engine import MAX_BATCH_SIZE
 from specjax.engine.loading import MAX_K, verifier_named
 from specjax.engine.meshes import make_mesh, partitionings, replicates_draft
@@ -93,12 +94,8 @@ def plan(
     configs, k = [c.config for c in checkpoints], k * (len(names) - 1)
     context = configs[0].context_length
     check_whole("prompt_tokens", prompt_tokens, 1, context)
-    check_whole(
-        "max_new_tokens",
-        max_new_tokens,
-        1,
-        context - (not isinstance(configs[0], T5Config)) * prompt_tokens,
-    )
+    room = room_for_output(context, isinstance(configs[0], T5Config), prompt_tokens)
+    check_whole("max_new_tokens", max_new_tokens, 1, room)
     shape = shape_for(batch_size, prompt_tokens, max_new_tokens, batch_size, data)
 
     replicated = replicates_draft(draft_sharding, configs[-1], dtype)
