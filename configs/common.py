@@ -1,4 +1,8 @@
-"""The fields that every config has, with their defaults. docs/experiments.md explains them."""
+"""The fields that every config has, with their defaults. docs/experiments.md explains them.
+
+A field that is added must default to 0, "", () or False, with the behaviour from before it: a work
+folder that lacks the field then still matches its config.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -38,9 +42,21 @@ def task(name: str, style: str = "plain", **fields: Any) -> ConfigDict:
 
 
 def draft(
-    model: str, ks: tuple[int, ...] = (), sampled_ks: tuple[int, ...] = (), layers: int = 0
+    model: str, ks: tuple[int, ...] = (), sampled_ks: tuple[int, ...] = (), **fields: Any
 ) -> ConfigDict:
-    return ConfigDict({"model": model, "layers": layers, "ks": ks, "sampled_ks": sampled_ks})
+    """`model` is whatever `--draft` takes, or an n-gram model's name."""
+    defaults = {
+        "layers": 0,
+        "tree": 0,
+        "tree_shape": "",
+        "confidence": 0.0,
+        "draft_vocab": 0,
+        "count_vocab": False,
+        "intersect_tokenizers": False,
+        "verifier": "",
+        "warm_up": 0,
+    }
+    return _with_defaults({"model": model, "ks": ks, "sampled_ks": sampled_ks, **defaults}, fields)
 
 
 def study(
@@ -59,6 +75,7 @@ def study(
         "scored_drafts": (),
         "leniences": (),
         "simulated_alpha": 0.0,
+        "unpredicted": False,
     }
     return _with_defaults({"target": target, "drafts": drafts, "task": task, **defaults}, fields)
 
@@ -69,6 +86,7 @@ def experiment(
     studies: dict[str, ConfigDict],
     tpu: tuple[str, str] = ("v4:2x2x1", "model=4"),
     run_code: bool = False,
+    verifier: str = "token",  # The papers' Algorithm 1.
 ) -> ConfigDict:
     """`tpu` is that preset's topology and mesh."""
     topology, mesh = tpu if preset == "tpu" else ("", "")
@@ -84,7 +102,7 @@ def experiment(
             "topology": topology,
             "mesh": mesh,
             "draft_sharding": "auto",
-            "verifier": "token",  # Algorithm 1, whatever the library's default may be.
+            "verifier": verifier,
             "seed": 0,
             "scoring_batch_size": pick(preset, tiny=2, cpu=25, tpu=16),
             "ngram_examples": 20_000,

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from experiments.materials import Materials
-from experiments.plan import NGRAM_ORDERS, Cell, ks_of, scored_k
+from experiments.plan import NGRAM_ORDERS, Cell, ks_of, model_of, scored_k
 from experiments.workdir import Json
 from specjax import Completion, Engine, InputError
 from specjax.intervals import bootstrap
 from specjax.measure.comparison import Run, compare
 from specjax.measure.replay import overlaps
+from specjax.measure.timing import summarise
 
 Progress = Callable[[float], object]  # Called with each further share of the cell that is done.
 
@@ -40,7 +41,7 @@ def measure(
 
 def _about_draft(label: str, materials: Materials) -> Json:
     about = {"draft": label, "draft_parameters": materials.models.parameters(label)}
-    if materials.study.drafts[label].model in NGRAM_ORDERS:
+    if model_of(materials.study.drafts[label]) in NGRAM_ORDERS:
         about["ngram_examples"] = len(materials.ngram_examples())
     return about
 
@@ -56,7 +57,9 @@ def _time(cell: Cell, materials: Materials, progress: Progress) -> tuple[list[Js
     rows = rows[: len(rows) - len(rows) % cell.batch_size]  # A part batch would be another size.
     timed = [(label, k) for label, d in study.drafts.items() for k in ks_of(d, cell.temperature)]
     engines = [materials.engine(*one).replace(batch_size=cell.batch_size) for one in timed]
-    plain, results = compare(engines, rows, progress=lambda: progress(cell.batch_size / len(rows)))
+    share, predict = cell.batch_size / len(rows), not study.unpredicted
+    plain, results = compare(engines, rows, progress=lambda: progress(share), predict=predict)
+    categories = [example.category for example in materials.task(study.timed).examples]
     figures, outputs = [], [{"k": 0, **_output(c)} for c in plain.completions]
     for (label, _), (run, comparison) in zip(timed, results, strict=True):
         accepted = collections.Counter(r.accepted for c in run.completions for r in c.by_round)
@@ -64,9 +67,27 @@ def _time(cell: Cell, materials: Materials, progress: Progress) -> tuple[list[Js
         row["plain"] |= _spread(plain)
         row["speculative"] |= _spread(run)
         row["rounds_by_accepted"] = [accepted[count] for count in range(comparison.k + 1)]
+        row["by_category"] = _by_category(plain, run, categories) if cell.batch_size == 1 else {}
         figures.append(row | {"simulated_alpha": study.simulated_alpha or None})
         outputs += [{"draft": label, "k": comparison.k, **_output(c)} for c in run.completions]
     return figures, outputs
+
+
+def _by_category(plain: Run, run: Run, categories: Sequence[str | None]) -> Json:
+    def figures(name: str) -> Json:
+        slow, fast = (
+            summarise(
+                [one for one, own in zip(side.timings, categories, strict=True) if own == name]
+            )
+            for side in (plain, run)
+        )
+        return {
+            "prompts": categories.count(name),
+            "tokens_per_round": fast.ms_per_round / fast.ms_per_token,
+            "speedup": slow.ms_per_token / fast.ms_per_token,
+        }
+
+    return {name: figures(name) for name in sorted(filter(None, set(categories)))}
 
 
 def _spread(run: Run) -> Json:
@@ -105,7 +126,7 @@ def _alphas(
     rows = materials.rows(study.scored, cell.temperature, study.samples)[:: study.samples]
     texts = [output["tokens"] for output in plain[:: study.samples]]
     leniences = study.leniences if cell.temperature else ()  # They leave a greedy row as it is.
-    drafters = [materials.models.drafter(label, 1) for label in study.drafts]
+    drafters: list = [materials.engine(label, 1).drafter for label in study.drafts]
     shared = overlaps(materials.plain, drafters, rows, texts, (1.0, *leniences), progress)
     categories = [example.category for example in materials.task(study.scored).examples]
 

@@ -58,22 +58,22 @@ def _bytes_needed(config: ConfigDict, study: ConfigDict, devices: list) -> int:
     timed = study.batch_sizes if study.timed else ()
     shape = _shape(study, max(*timed, config.scoring_batch_size if study.scored else 1, 1), groups)
     ks = {label: (*draft.ks, *draft.sampled_ks) for label, draft in study.drafts.items()}
-    drafters = {label: models.drafter(label, max(ks[label])) for label in ks if ks[label]}
+    engines = {label: models.engine(label, max(ks[label])) for label in ks if ks[label]}
 
     # A study keeps all its models loaded, whichever a program uses.
-    names = {study.target, *(draft.model for draft in study.drafts.values())}
-    weights = bytes_per_device(list(map(models.model, names)))
+    weights = bytes_per_device(list(map(models.model, models.names)))
     if weights > devices[0].device_memory_bytes_limit:
         return weights
 
     programs, timers = [], 0
-    for label, drafter in drafters.items() or [("", None)]:
-        start, run, state = plain.replace(drafter=drafter).programs.compile(shape)
+    for label, engine in engines.items() or [("", plain)]:
+        start, run, state = engine.programs.compile(shape)
         programs += [start, run]
         # Each K keeps a state of the smallest batch, to time its passes on.
         timers += len(ks.get(label, ())) * bytes_per_device(state) * groups // shape.batch
     if study.scored:
-        programs += compile_overlaps(plain, [models.drafter(label, 1) for label in ks], shape)
+        drafters: list = [models.engine(label, 1).drafter for label in ks]
+        programs += compile_overlaps(plain, drafters, shape)
     return weights + timers + compiled.memory_beside_weights(*programs)
 
 

@@ -1,12 +1,13 @@
 """The models and prompts of one study, each loaded when a cell first needs it."""
 
+import collections
 import functools
 from collections.abc import Iterator, Sequence
 
 from ml_collections import ConfigDict
 
 from experiments.models import Models
-from experiments.plan import settings_of
+from experiments.plan import model_of, settings_of
 from specjax import Engine, InputError
 from specjax.checkpoints.tokenizers import load_tokenizer
 from specjax.engine.encoding import Row
@@ -14,22 +15,29 @@ from specjax.engine.loading import require_same_tokenizer
 from specjax.models import T5Config
 from specjax.tasks import Example, Task, load_seqio_task, load_task
 
+WARM_UP_BATCH_SIZE = 1  # Each row then starts from all that the ones before it have taught.
+
 
 class Materials:
     def __init__(self, config: ConfigDict, study: ConfigDict) -> None:
         self.config, self.study = config, study
         # Cheap, and finds a wrong name or too large a count before any cell is run.
         self._task = functools.cache(self._load_task)
-        task = self.task(max(study.timed, study.scored))
-        self.models = Models(config, study, self._ngram_texts)
+        self._measured = max(study.timed, study.scored)
+        warm_up = max((draft.warm_up for draft in study.drafts.values()), default=0)
+        task = self.task(self._measured + warm_up)
+        self.models = Models(config, study, self._training_texts)
         target = self.models.checkpoints[study.target]
-        for checkpoint in self.models.checkpoints.values():
-            require_same_tokenizer(target, checkpoint)
+        for draft in study.drafts.values():
+            if (
+                name := model_of(draft)
+            ) in self.models.checkpoints and not draft.intersect_tokenizers:
+                require_same_tokenizer(target, self.models.checkpoints[str(name)])
         named = study.tokenizer and load_tokenizer(
             study.tokenizer, isinstance(target.config, T5Config)
         )
-        self._tokenizer = task.tokenizer or named or target.open_tokenizer()
-        if self._tokenizer is None:
+        self.models.tokenizer = task.tokenizer or named or target.open_tokenizer()
+        if self.models.tokenizer is None:
             raise InputError(
                 f"{study.target} has no tokenizer; name one in the study's `tokenizer`"
             )
@@ -40,12 +48,19 @@ class Materials:
     def task(self, count: int) -> Task:
         return self._task(count, self.study.task.split)
 
-    @functools.cached_property
+    @property
     def plain(self) -> Engine:
-        return self.models.plain.replace(tokenizer=self._tokenizer)
+        return self.models.plain
 
-    def engine(self, draft: str, k: int) -> Engine:
-        return self.plain.replace(drafter=self.models.drafter(draft, k))
+    def engine(self, label: str, k: int) -> Engine:
+        """A drafter that remembers first decodes the examples that follow those measured."""
+        engine, count = self.models.engine(label, k), self.study.drafts[label].warm_up
+        if count:
+            rows = self.rows(self._measured + count, 0.0)[self._measured :]
+            rows.sort(key=lambda row: len(row.prompt))
+            engine = engine.replace(batch_size=WARM_UP_BATCH_SIZE)
+            collections.deque(engine.updates(rows, streaming=False), maxlen=0)
+        return engine.replace(batch_size=self.plain.batch_size)
 
     def rows(self, count: int, temperature: float, samples: int = 1) -> list[Row]:
         task = self.task(count)
@@ -81,7 +96,6 @@ class Materials:
             run_code=config.run_code,
         )
 
-    def _ngram_texts(self) -> Iterator[list[int]]:
+    def _training_texts(self) -> Iterator[str]:
         """The answers of the training split, never what is measured."""
-        assert self._tokenizer is not None
-        return (self._tokenizer.encode(one.reference or "") for one in self.ngram_examples())
+        return (example.reference or "" for example in self.ngram_examples())

@@ -8,26 +8,31 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from experiments.plan import NGRAM_ORDERS
-from specjax import Engine, ModelDrafter
-from specjax.checkpoints import load_models, open_checkpoint
+from experiments.plan import NGRAM_ORDERS, method_of, model_of
+from specjax import Engine
+from specjax.checkpoints import ByteTokenizer, Tokenizer, load_models, open_checkpoint
 from specjax.checkpoints.checkpoint import check_dtype, declare_model
+from specjax.core import Verifier
 from specjax.core.lossy import Simulated
 from specjax.drafters import fit_ngram
-from specjax.engine.loading import verifier_named
+from specjax.engine.factories import verifier_named
 from specjax.engine.meshes import make_mesh, partitionings
 from specjax.engine.programs import enable_compile_cache
 
 
 class Models:
-    """`ngram_texts` gives the token ids that n-gram drafts are counted from."""
+    """`training_texts` are what n-gram drafts and trimmed vocabularies are counted from."""
+
+    tokenizer: Tokenizer | None = None  # The task may choose it, so it is set later.
 
     def __init__(
-        self, config: ConfigDict, study: ConfigDict, ngram_texts: Callable[[], Iterable[list[int]]]
+        self, config: ConfigDict, study: ConfigDict, training_texts: Callable[[], Iterable[str]]
     ) -> None:
-        self._config, self._study, self._ngram_texts = config, study, ngram_texts
-        names = dict.fromkeys([study.target, *(draft.model for draft in study.drafts.values())])
-        self.checkpoints = {name: self._open(name) for name in names if name not in NGRAM_ORDERS}
+        self._config, self._study, self._training_texts = config, study, training_texts
+        self.names = [
+            *dict.fromkeys([study.target, *filter(None, map(model_of, study.drafts.values()))])
+        ]
+        self.checkpoints = {n: self._open(n) for n in self.names if n not in NGRAM_ORDERS}
         opened = list(self.checkpoints.values())
         check_dtype(config.dtype, opened)
         mesh = make_mesh(config.mesh or None, self._devices())
@@ -39,26 +44,40 @@ class Models:
 
     @functools.cached_property
     def plain(self) -> Engine:
-        """Without a tokenizer, which the task may choose."""
-        alpha = self._study.simulated_alpha
         return Engine(
             self.model(self._study.target),
+            tokenizer=self.tokenizer,
             end_tokens=self.checkpoints[self._study.target].end_tokens,
-            verifier=Simulated(alpha) if alpha else verifier_named(self._config.verifier),
+            verifier=self._verifier(self._config.verifier),
             batch_size=self._config.scoring_batch_size,
         )
 
-    def drafter(self, label: str, k: int) -> ModelDrafter:
+    def engine(self, label: str, k: int) -> Engine:
         draft = self._study.drafts[label]
-        model = self.model(draft.model)
-        model = model.first_layers(draft.layers) if draft.layers else model
-        return ModelDrafter(model, k, self.plain.target.vocab_size)
+        own = self.checkpoints.get(model_of(draft) or "") if draft.intersect_tokenizers else None
+        drafter = method_of(draft, k).drafter(
+            self.plain.target,
+            self.tokenizer,
+            self._draft_model(draft),
+            own.open_tokenizer() if own else None,
+            self._training_texts() if draft.count_vocab else (),
+        )
+        verifier = self._verifier(draft.verifier or self._config.verifier)
+        return self.plain.replace(drafter=drafter, verifier=verifier)
 
     def parameters(self, label: str) -> int:
-        model: Any = self.drafter(label, 1).model
+        model = self._draft_model(self._study.drafts[label])
         # A model cut in depth may still hold the whole stack of layers.
         own = model.config.build(jnp.float32) if hasattr(model, "config") else model
         return sum(leaf.size for leaf in jax.tree.leaves(own))
+
+    def _draft_model(self, draft: ConfigDict) -> Any:
+        model = self.model(name) if (name := model_of(draft)) else None
+        return model.first_layers(draft.layers) if model and draft.layers else model
+
+    def _verifier(self, name: str) -> Verifier | None:
+        alpha = self._study.simulated_alpha
+        return Simulated(alpha) if alpha else verifier_named(name)
 
     def model(self, name: str) -> Any:
         if name not in self._loaded:
@@ -79,7 +98,9 @@ class Models:
     def _count(self, name: str) -> Any:
         target: Any = self.plain.target
         start = target.config.start_token if target.is_encoder_decoder else None
-        return fit_ngram(self._ngram_texts(), target.vocab_size, NGRAM_ORDERS[name], start)
+        assert self.tokenizer is not None
+        texts = map(self.tokenizer.encode, self._training_texts())
+        return fit_ngram(texts, target.vocab_size, NGRAM_ORDERS[name], start)
 
 
 class DeclaredModels(Models):
@@ -87,7 +108,8 @@ class DeclaredModels(Models):
 
     def __init__(self, config: ConfigDict, study: ConfigDict, devices: Sequence[Any]) -> None:
         self._described = devices
-        super().__init__(config, study, lambda: [[0]])
+        super().__init__(config, study, lambda: ["a"])
+        self.tokenizer = ByteTokenizer()
 
     def _devices(self) -> Sequence[Any]:
         return self._described

@@ -10,7 +10,8 @@ from ml_collections import ConfigDict
 from specjax import InputError, Settings
 from specjax.core.lossy import Lenient, Simulated
 from specjax.engine.engine import MAX_BATCH_SIZE
-from specjax.engine.loading import MAX_K
+from specjax.engine.factories import verifier_named
+from specjax.engine.method import MAX_K, Method
 from specjax.engine.request import check_whole
 
 NGRAM_ORDERS = {"unigram": 1, "bigram": 2}
@@ -48,6 +49,17 @@ def ks_of(draft: ConfigDict, temperature: float) -> tuple[int, ...]:
 def scored_k(draft: ConfigDict, temperature: float) -> int:
     ks = ks_of(draft, temperature)
     return ks[len(ks) // 2]
+
+
+def method_of(draft: ConfigDict, k: int | None = None) -> Method:
+    options = ("tree", "tree_shape", "confidence", "draft_vocab", "intersect_tokenizers")
+    return Method(draft.model, k, **{name: draft[name] for name in options if draft[name]})
+
+
+def model_of(draft: ConfigDict) -> str | None:
+    """The checkpoint or n-gram model that it drafts from, if any."""
+    method = method_of(draft)
+    return method.source if method.kind == "model" else None
 
 
 def settings_of(config: ConfigDict, study: ConfigDict, temperature: float) -> Settings:
@@ -100,10 +112,16 @@ def _check(config: ConfigDict, study: ConfigDict) -> None:
     for draft in study.drafts.values():
         for k in (*draft.ks, *draft.sampled_ks):
             check_whole("k", k, 1, MAX_K)
-        if draft.model in NGRAM_ORDERS and (
+        method_of(draft).check_verifier(verifier_named(draft.verifier or config.verifier))
+        check_whole("warm_up", draft.warm_up, 0, 10**7)
+        if method_of(draft).kind == "none":
+            raise InputError("plain decoding is always measured; leave out the draft 'none'")
+        if (draft.layers and not model_of(draft)) or (draft.count_vocab and not draft.draft_vocab):
+            raise InputError("layers needs a draft model, and count_vocab a draft_vocab")
+        if (model_of(draft) in NGRAM_ORDERS or draft.count_vocab) and (
             study.task.split == "train" or study.task.name.startswith("file:")
         ):
-            raise InputError("an n-gram draft needs a training split apart from what is measured")
+            raise InputError("counting tokens needs a training split apart from what is measured")
     for label in study.scored_drafts:
         if label not in study.drafts or not study.drafts[label].ks:
             raise InputError(f"scored_drafts names {label!r}, which is not a draft that has ks")

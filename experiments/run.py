@@ -4,6 +4,7 @@ With --plan in place of --workdir, it compiles for the config's topology and run
 
 import logging
 import os
+import re
 import sys
 from typing import Any
 
@@ -34,10 +35,18 @@ def parse(argv: list[str]) -> Any:
         TypeError,
         ValueError,
     ) as error:
-        raise InputError(f"bad config or flag: {error}") from error
+        raise InputError(f"bad config or flag: {_cause(error)}") from error
     if extra or not (values.workdir or values.plan):
         raise InputError(f"usage: {__doc__}")
     return values
+
+
+def _cause(error: Exception) -> str:
+    """ml_collections wraps a config file's own error in a whole traceback."""
+    if missing := re.search(r"No such file or directory: ('.*?')", str(error)):
+        return f"there is no file {missing[1]}"
+    own = re.findall(r"^specjax\.errors\.InputError: (.*)", str(error), re.MULTILINE)
+    return own[-1] if own else str(error)
 
 
 def main(argv: list[str]) -> int:

@@ -23,6 +23,7 @@ def markdown(summary: Summary) -> str:
         else "",
         table("Studies", [_study(name, study) for name, study in config["studies"].items()]),
         table("Speed", [_speed(summary, row) for row in summary.timing]),
+        table("Tokens per round, and speed-up, by category", speed_by_category(summary)),
         table("The best K", best_ks(summary)),
         table("Where speculation stops paying (the interval reaches 1)", _break_even(summary)),
         table("Acceptance", [_acceptance(summary, row) for row in summary.alpha]),
@@ -63,9 +64,13 @@ def _which(row: Json) -> Json:
 
 
 def _study(name: str, study: Json) -> Json:
+    shown = ("model", "layers", "ks", "sampled_ks")
     drafts = (
         f"{label}: {draft['model']}"
         + (f", first {draft['layers']} layers" if draft["layers"] else "")
+        + "".join(
+            f", {field}={value}" for field, value in draft.items() if value and field not in shown
+        )
         for label, draft in study["drafts"].items()
     )
     return {
@@ -83,12 +88,13 @@ def _speed(summary: Summary, row: Json) -> Json:
         "K": row["k"],
         "n": row["prompts"],
         "α": alpha,
-        "c": f"{row['c']:.3f}",
+        "c": _cost(row["c"]),
         "Verifying pass": row["verify_cost"],
+        "Drafted per round": row.get("drafted_per_round"),
         "Tokens per round": row["tokens_per_round"],
         "Plain ms per token": row["plain"]["ms_per_token"],
         "Speculative ms per token": row["speculative"]["ms_per_token"],
-        "Theorem 3.8": None if alpha is None else float(theory.speedup(alpha, row["k"], row["c"])),
+        "Theorem 3.8": row["c"] and alpha and float(theory.speedup(alpha, row["k"], row["c"])),
         "From pass costs": row["predicted_speedup"],
         "Measured": {"value": row["speedup"], "interval": row["speedup_interval"]},
     }
@@ -99,6 +105,23 @@ def _speed(summary: Summary, row: Json) -> Json:
         line["Paper: ms per token"] = f"{chen.plain_ms} to {chen.speculative_ms}"
         line["Paper: speed-up"] = chen.speedup
     return line
+
+
+def _cost(c: float | None) -> str | None:
+    return None if c is None else f"{c:.3f}"
+
+
+def speed_by_category(summary: Summary) -> list[Json]:
+    return [
+        _which(row)
+        | {"K": row["k"]}
+        | {
+            f"{name} (n = {o['prompts']})": f"{o['tokens_per_round']:.2f}, {o['speedup']:.2f}x"
+            for name, o in row["by_category"].items()
+        }
+        for row in summary.timing
+        if row.get("by_category")
+    ]
 
 
 def best_ks(summary: Summary) -> list[Json]:
@@ -112,11 +135,13 @@ def best_ks(summary: Summary) -> list[Json]:
                 | {
                     "Batch": best["batch_size"],
                     "α": alpha,
-                    "c": f"{c:.3f}",
+                    "c": _cost(c),
                     "K timed": ", ".join(str(row["k"]) for row in rows),
                     "Best of those": best["k"],
                     "Speed-up": {"value": best["speedup"], "interval": best["speedup_interval"]},
-                    "Best by Theorem 3.8": None if alpha is None else theory.best_k(alpha, c),
+                    "Best by Theorem 3.8": None
+                    if alpha is None or c is None
+                    else theory.best_k(alpha, c),
                 }
             )
     return lines

@@ -49,7 +49,8 @@ def load(path: epath.Path) -> Json:
 def _differences(old: Any, new: Any, path: str = "config") -> Iterator[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in sorted(old.keys() | new.keys()):
-            yield from _differences(old.get(key), new.get(key), f"{path}.{key}")
+            if key in old or new[key]:  # A field from a later release is off by default.
+                yield from _differences(old.get(key), new.get(key), f"{path}.{key}")
     elif old != new:
         yield f"{path} was {old!r} and is now {new!r}"
 

@@ -18,9 +18,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import specjax
-from specjax import InputError, ModelDrafter, Request, Settings, cluster, machine
+from specjax import InputError, Request, Settings, cluster, machine
 from specjax.checkpoints import open_checkpoint
 from specjax.core.lossy import Simulated
+from specjax.drafters import ChainDrafter
 from specjax.engine.meshes import parse_mesh
 from specjax.measure.comparison import compare
 from specjax.planning.roofline import Roofline
@@ -92,7 +93,7 @@ def check_greedy(target: str, options: argparse.Namespace) -> dict[str, Any]:
         wave = 1 + 0.1 * np.cos(np.arange(weight.shape[-1], dtype=np.float32))
         return weight * wave if weight.size <= CHECKED_LAYERS * config.width else weight
 
-    drafter = ModelDrafter(jax.tree.map(shake, plain.target), options.k, config.vocab_size)
+    drafter = ChainDrafter.of(jax.tree.map(shake, plain.target), options.k, config.vocab_size)
     prompts = requests(4, min(32, options.new_tokens))
     expected, got = plain.generate(prompts), plain.replace(drafter=drafter).generate(prompts)
     return {

@@ -13,10 +13,10 @@ import specjax
 from specjax import machine
 from specjax.checkpoints.fill import weight_bytes
 from specjax.cli.terminal import print_json
+from specjax.engine.samples import INSTRUCTIONS
 from specjax.kernels import describe_kernel
 from specjax.measure import timing
 from specjax.measure.bandwidth import BandwidthMeter
-from specjax.measure.samples import INSTRUCTIONS
 from specjax.models import Transformer
 
 

@@ -12,39 +12,43 @@ from typing import TYPE_CHECKING, Any
 from specjax.errors import InputError
 
 if TYPE_CHECKING:
-    from specjax import cluster, core
+    from specjax import cluster, core, drafters, testing
     from specjax.checkpoints import load_model, save_model
     from specjax.core import theory
-    from specjax.drafters import ModelDrafter
     from specjax.engine import Completion, Engine, Request, Settings, load, t5x
-    from specjax.measure import bench, check
+    from specjax.measure import acceptance_by_rank, bench, check
     from specjax.planning import plan
 
 __all__ = [
     "Completion",
     "Engine",
     "InputError",
-    "ModelDrafter",
     "Request",
     "Settings",
+    "acceptance_by_rank",
     "bench",
     "check",
     "cluster",
     "core",
+    "drafters",
     "load",
     "load_model",
     "plan",
     "save_model",
     "t5x",
+    "testing",
     "theory",
 ]
 
-_MODULES = {"cluster": "cluster", "core": "core", "t5x": "engine.t5x", "theory": "core.theory"}
+_MODULES = {name: name for name in ("cluster", "core", "drafters", "testing")} | {
+    "t5x": "engine.t5x",
+    "theory": "core.theory",
+}
 _HOMES = {
     "load_model": "checkpoints",
     "save_model": "checkpoints",
     "plan": "planning",
-    "ModelDrafter": "drafters",
+    "acceptance_by_rank": "measure",
     "bench": "measure",
     "check": "measure",
 }

@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing import Any
 from specjax.errors import InputError
 
 HEARTBEAT_SECONDS = 30  # After a host has been silent for this long, the others end with an error.
+GRACE_SECONDS = 3
 # The last two only stop libtpu's complaints, and need not match any topology.
 LIBTPU_OFFLINE = {
     "TPU_SKIP_MDS_QUERY": "1",
@@ -134,7 +136,6 @@ def as_command() -> Iterator[None]:
     if size() == 1:
         yield
         return
-    # Gloo writes its notes to the standard output, which is for results: they go to the errors.
     # Gloo writes its notes to the standard output, which is for results.
     sys.stdout.flush()
     standard_output = os.dup(1)
@@ -150,4 +151,6 @@ def as_command() -> Iterator[None]:
                 traceback.print_exc()
             results.flush()
             sys.stderr.flush()
+            if bad_input:  # The others are likely to find it too, and abort if process 0 has gone.
+                time.sleep(GRACE_SECONDS * (sys.modules["jax"].process_index() == 0))
             os._exit(2 if bad_input else 1)  # An orderly exit would wait for the other hosts.

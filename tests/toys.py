@@ -10,11 +10,12 @@ import numpy as np
 from flax import struct
 from scipy import stats
 
-from specjax import Engine, ModelDrafter, Request, Settings, core, load_model
+from specjax import Engine, Request, Settings, core, load_model
 from specjax.checkpoints import ByteTokenizer
 from specjax.checkpoints.fill import fill
 from specjax.checkpoints.random_weights import RandomWeights
 from specjax.core import Draft, Output, Prefill, Sampling, Stopping, Tokens, Verdict, rows
+from specjax.drafters import ChainDrafter
 from specjax.engine.completion import split_into_rounds
 from specjax.engine.meshes import make_mesh
 from specjax.models import SHAPES, Partitioning
@@ -94,7 +95,7 @@ class FixedDrafter(struct.PyTreeNode):
     def init(self, prompt, target, room):
         return None
 
-    def propose(self, state, keys, history, sampling):
+    def propose(self, state, turn):
         return Draft(self.tokens, jax.nn.one_hot(self.tokens, self.vocab_size), self.length), state
 
     def update(self, state, outcome):
@@ -143,7 +144,7 @@ def perturbed(model, noise=0.12):
 
 
 def drafting(model, k, target=None):
-    return ModelDrafter(model, k, (target or model).vocab_size)
+    return ChainDrafter.of(model, k, (target or model).vocab_size)
 
 
 def inputs(prompts, limit, *, seeds=None, end=(), width=None, **sampling):

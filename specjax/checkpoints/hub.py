@@ -31,9 +31,9 @@ def locate(name: str, files: list[str], revision: str | None = None) -> Path:
     if name and os.path.isdir(path):
         return path
     if name and os.path.exists(path):
-        raise InputError(f"{name!r} is a file; give the folder that holds config.json")
+        raise InputError(f"{name!r} is a file; give the model's folder")
     if name.startswith((".", "/", "~")):
-        raise InputError(f"the folder {name!r} does not exist")
+        raise InputError(f"{name!r} does not exist")
 
     import huggingface_hub
     from huggingface_hub import errors, utils

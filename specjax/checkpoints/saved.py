@@ -38,17 +38,20 @@ _TOKENIZERS = {ByteTokenizer: "bytes", HubTokenizer: "hub", SentencePieceTokeniz
 
 
 def save_model(
-    model: Transformer,
-    folder: Location,
-    tokenizer: Tokenizer | None = None,
-    end_tokens: Sequence[int] = (),
+    model: Transformer, folder: Location, tokenizer: Tokenizer | None, end_tokens: Sequence[int]
 ) -> None:
-    """Writes a new folder that `load` reads, on any mesh. Every host calls it together."""
+    """Writes a new folder that `load` reads, on any mesh. Every host calls it together.
+
+    A model knows neither its tokenizer nor its end tokens, so they have no defaults.
+    """
     import orbax.checkpoint as ocp
 
     path = as_path(folder)
     if not isinstance(model, Transformer) or (tokenizer and type(tokenizer) not in _TOKENIZERS):
-        raise InputError("only specjax's own kinds of model and tokenizer can be saved")
+        raise InputError(
+            "save_model takes a model and a tokenizer that specjax has loaded, as an engine's "
+            "`target` and `tokenizer` are; `engine.save(folder)` passes them for you"
+        )
     if cluster.on_leader(lambda: (path.exists() and not path.is_dir()) or bool(names_in(path))):
         raise InputError(f"{path} is not empty; give a new folder")
     weights = {}

@@ -176,3 +176,15 @@ def first_difference(first: Tokenizer, second: Tokenizer) -> str | None:
         if ours[index] != theirs[index]:
             return f"id {index} is {ours[index]!r} in one and {theirs[index]!r} in the other"
     return None
+
+
+def token_texts(tokenizer: Tokenizer, vocab_size: int) -> dict[int, str | bytes]:
+    """What each id adds to a text. One that has none of its own gets its name, in bytes."""
+    anchor = tokenizer.encode("a")  # At the start of a text, a leading space would be dropped.
+    before, texts = len(tokenizer.decode(anchor)), dict[int, str | bytes]()
+    for name, index in tokenizer.vocabulary().items():
+        if index < vocab_size:
+            text = tokenizer.decode([*anchor, index])[before:]
+            readable = text and "\ufffd" not in text
+            texts[index] = text if readable else name.encode()
+    return texts

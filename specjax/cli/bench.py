@@ -58,6 +58,7 @@ def _print_report(report: "BenchReport") -> None:
         "  predicted by Theorem 3.8": f"{report.theorem_speedup:.2f}x",
         "speed-up, with prefill": f"{report.total_speedup:.2f}x",
         "tokens per round": f"{report.tokens_per_round:.2f} at K = {report.k}",
+        "drafted per round": f"{report.drafted_per_round:.2f} of at most {report.draft_size}",
         "alpha": f"{report.alpha:.3f}",
         "draft step (c)": f"{report.c:.3f} target steps",
         "verifying pass": f"{report.verify_cost:.2f} target steps",
@@ -65,4 +66,6 @@ def _print_report(report: "BenchReport") -> None:
         "peak memory": f"{report.peak_memory_bytes / 1e9:.2f} GB",
         "run on": f"{report.hardware}; {report.kernel}; batch {report.batch_size}",
     }
+    if report.mesh:
+        figures["mesh"] = ",".join(f"{axis}={size}" for axis, size in report.mesh.items())
     terminal.print_table(None, list(figures.items()))

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from specjax import defaults
 from specjax.errors import InputError
 
 if TYPE_CHECKING:
@@ -48,9 +47,20 @@ class PairOptions:
     target: Annotated[
         str, Option(metavar="NAME", help="A hub name, a folder or random:SHAPE[:SEED].")
     ]
-    draft: Annotated[str, Option(metavar="NAME", help="A smaller model, or none.")] = "none"
-    k: Annotated[int, whole("--k", help="Tokens drafted in a round.")] = defaults.K
-    verifier: Annotated[str, Option(metavar="NAME", help="The acceptance rule.")] = "token"
+    draft: Annotated[
+        str,
+        Option(
+            metavar="SPEC",
+            help="none, a smaller model, lookup, recycle, skip[:LAYERS], lookup+MODEL or "
+            "package.module:factory.",
+        ),
+    ] = "none"
+    k: Annotated[
+        int | None, whole("--k", help="A draft's length, or a tree's depth; by default, by method.")
+    ] = None
+    verifier: Annotated[
+        str, Option(metavar="NAME", help="auto, token, block, gumbel or package.module:factory.")
+    ] = "auto"
     dtype: Annotated[str, Option(metavar="NAME", help="bfloat16 or float32.")] = "bfloat16"
     mesh: Mesh = None
     draft_sharding: DraftSharding = "auto"
@@ -58,6 +68,21 @@ class PairOptions:
 
 @dataclasses.dataclass
 class ModelOptions(PairOptions):
+    tree: Annotated[int, whole(help="Draft a tree of up to this many tokens.")] = 0
+    tree_shape: Annotated[str, Option(metavar="NAME", help="dynamic or fixed.")] = "dynamic"
+    tree_rates: Annotated[
+        str, Option(metavar="X,Y,...", help="For a fixed tree: acceptance by a child's rank.")
+    ] = ""
+    confidence: Annotated[float, real(help="Stop drafting once less sure than this.")] = 0.0
+    draft_vocab: Annotated[
+        int, whole(help="Trim the draft to this many frequent tokens, and the prompt's.")
+    ] = 0
+    draft_vocab_from: Annotated[
+        str | None, Option(metavar="FILE", help="Texts to count those in; read like --input.")
+    ] = None
+    intersect_tokenizers: Annotated[
+        bool, Option("--intersect-tokenizers", help="Use a draft that has another tokenizer.")
+    ] = False
     kernel: Annotated[str, Option(metavar="NAME", help="auto, native or xla.")] = "auto"
     tokenizer: Annotated[
         str | None, Option(metavar="NAME", help="In place of the target's own.")
@@ -66,7 +91,27 @@ class ModelOptions(PairOptions):
     def load(self, batch_size: int) -> "Engine":
         from specjax.engine import load
 
-        return load(**vars(self), batch_size=batch_size)
+        options = vars(self) | {"tree_rates": _numbers(self.tree_rates)}
+        texts = _texts_in(file) if (file := options.pop("draft_vocab_from")) else []
+        return load(**options, draft_vocab_texts=texts, batch_size=batch_size)
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")] if text else []
+    except ValueError:
+        raise InputError(f"--tree-rates is written like 0.7,0.1,0.05; not {text!r}") from None
+
+
+def _texts_in(file: str) -> list[str]:
+    from specjax.engine import Settings
+    from specjax.tasks.prompt_file import read_requests
+
+    prompts = [request.prompt for request in read_requests(file, Settings())]
+    texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+    if len(texts) < len(prompts):
+        raise InputError(f"{file} has token ids or messages; --draft-vocab-from counts in text")
+    return texts
 
 
 @dataclasses.dataclass

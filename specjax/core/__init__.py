@@ -5,7 +5,7 @@ sequence's slots and V for the target's vocabulary. p is the target's distributi
 """
 
 from specjax.core.loop import decode, run, start, step
-from specjax.core.protocols import Drafter, Model, Verifier
+from specjax.core.protocols import Drafter, Model, Turn, Verifier
 from specjax.core.records import (
     Draft,
     History,
@@ -19,7 +19,7 @@ from specjax.core.records import (
 from specjax.core.sampling import Sampling, distribution, draw
 from specjax.core.state import Log, Origin, State
 from specjax.core.stopping import Finish, Stopping
-from specjax.core.verifiers import verify_tokens
+from specjax.core.verifiers import verify_block, verify_gumbel, verify_tokens
 
 __all__ = [
     "Draft",
@@ -37,6 +37,7 @@ __all__ = [
     "Stopping",
     "Tokens",
     "Tree",
+    "Turn",
     "Verdict",
     "Verifier",
     "decode",
@@ -45,5 +46,7 @@ __all__ = [
     "run",
     "start",
     "step",
+    "verify_block",
+    "verify_gumbel",
     "verify_tokens",
 ]

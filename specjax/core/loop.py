@@ -5,22 +5,23 @@ import jax.numpy as jnp
 from jax import lax
 
 from specjax.core import rows
-from specjax.core.protocols import Drafter, Model, Verifier
+from specjax.core.protocols import Drafter, Model, Turn, Verifier
 from specjax.core.records import Draft, History, Outcome, Output, Tokens, Verdict
 from specjax.core.sampling import Sampling, distribution
 from specjax.core.state import Log, State
 from specjax.core.stopping import Finish, Stopping, cut
 from specjax.core.verifiers import verify_tokens
+from specjax.errors import InputError
 
 
 def step(
     target: Model, drafter: Drafter | None, state: State, verifier: Verifier = verify_tokens
 ) -> State:
     """One round for the whole batch: draft, score, verify, commit."""
-    draft_keys, verify_keys = round_keys(state)
+    coupled = getattr(verifier, "coupled", False)
 
     with jax.named_scope("draft"):
-        draft, state = propose(drafter, state, draft_keys, target.vocab_size)
+        draft, state = propose(target, drafter, state, coupled)
 
     with jax.named_scope("score"):
         output, cache = target.extend(
@@ -32,7 +33,9 @@ def step(
         target_probs, usable = distribution(output.logits, state.sampling, state.history, draft)
 
     with jax.named_scope("verify"):
-        verdict = jax.vmap(verifier)(verify_keys, draft, target_probs)
+        _, keys = round_keys(state, draft.tokens.shape[1], coupled)
+        verdict = jax.vmap(verifier)(keys, draft, target_probs)
+        _check_verdict(verdict, draft)
 
     with jax.named_scope("commit"):
         outcome, finish = _settle(state, draft, output, usable, verdict)
@@ -113,12 +116,23 @@ def decode(
     return run(target, drafter, state, verifier=verifier)
 
 
-def round_keys(state: State) -> tuple[jax.Array, jax.Array]:
-    """Keys for drafting and for verifying. A running row grows every round, so none repeats."""
-    keys = jax.vmap(jax.random.split)(
-        jax.vmap(jax.random.fold_in)(state.keys, state.history.generated)
-    )
-    return keys[:, 0], keys[:, 1]
+def round_keys(state: State, size: int, coupled: bool) -> tuple[jax.Array, jax.Array]:
+    """Keys for drafting [B, N] and for verifying. A running row grows every round, so none repeats.
+
+    Coupled, both sides get at each position the key that plain decoding would draw with there.
+    """
+
+    def at(key: jax.Array, position: jax.Array) -> jax.Array:
+        return jax.random.split(jax.random.fold_in(key, position))
+
+    def of_row(key: jax.Array, generated: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if coupled:
+            keys = jax.vmap(at, (None, 0))(key, generated + jnp.arange(size + 1))[:, 1]
+            return keys[:-1], keys
+        draft_key, verify_key = at(key, generated)
+        return jax.random.split(draft_key, size), verify_key
+
+    return jax.vmap(of_row)(state.keys, state.history.generated)
 
 
 def hidden_layers_of(drafter: Drafter | None) -> tuple[int, ...]:
@@ -126,25 +140,34 @@ def hidden_layers_of(drafter: Drafter | None) -> tuple[int, ...]:
 
 
 def propose(
-    drafter: Drafter | None, state: State, keys: jax.Array, vocab_size: int
+    target: Model, drafter: Drafter | None, state: State, coupled: bool = False
 ) -> tuple[Draft, State]:
     """The drafter's draft, checked, and with its placeholders made harmless; or the empty draft."""
-    batch = len(keys)
+    batch, vocab_size = len(state.keys), target.vocab_size
     if drafter is None:
         nothing = jnp.zeros((batch, 0), jnp.int32)
         return Draft(nothing, jnp.zeros((batch, 0, vocab_size)), jnp.zeros(batch, jnp.int32)), state
 
-    draft, drafter_state = drafter.propose(state.drafter_state, keys, state.history, state.sampling)
+    keys, _ = round_keys(state, drafter.size, coupled)
+    turn = Turn(state.history, state.sampling, state.running, keys, target, state.cache, coupled)
+    draft, drafter_state = drafter.propose(state.drafter_state, turn)
+    draft = draft.with_probs(vocab_size)
     shapes = (draft.tokens.shape, draft.probs.shape, draft.length.shape)
     expected = ((batch, drafter.size), (batch, drafter.size, vocab_size), (batch,))
     if shapes != expected or draft.probs.dtype != jnp.float32:
-        raise ValueError(
+        raise InputError(
             f"{type(drafter).__name__}.propose must give tokens, float32 probs and length "
             f"of shapes {expected}, not {shapes} with {draft.probs.dtype} probs"
         )
-    length = jnp.clip(draft.length, 0, drafter.size).astype(jnp.int32)
+    # An id outside the vocabulary has no q, so it was picked without chance and may be dropped.
+    foreign = (draft.tokens < 0) | (draft.tokens >= vocab_size)
+    length = jnp.clip(draft.length, 0, rows.first_true(foreign)).astype(jnp.int32)
     tokens = jnp.where(rows.first(length, drafter.size), draft.tokens, 0).astype(jnp.int32)
-    return draft.replace(tokens=tokens, length=length), state.replace(drafter_state=drafter_state)
+    cache = state.cache if draft.cache is None else draft.cache
+    return (
+        draft.replace(tokens=tokens, length=length, cache=None),
+        state.replace(drafter_state=drafter_state, cache=cache),
+    )
 
 
 def nodes_of(state: State, draft: Draft) -> Tokens:
@@ -153,17 +176,26 @@ def nodes_of(state: State, draft: Draft) -> Tokens:
     return Tokens(ids, jnp.where(state.running, 1 + draft.length, 0))
 
 
+def _check_verdict(verdict: Verdict, draft: Draft) -> None:
+    if draft.tree is not None and verdict.path is None:
+        raise InputError(
+            "this verifier names no path, so it reads a tree as a chain, which is not exact; "
+            "verify trees with token or gumbel"
+        )
+
+
 def _settle(
     state: State, draft: Draft, output: Output, usable: jax.Array, verdict: Verdict
 ) -> tuple[Outcome, jax.Array]:
     """Turns a verdict into the tokens that each row emits, and its `Finish`."""
-    nodes = nodes_of(state, draft).ids
-    chain = jnp.broadcast_to(jnp.arange(nodes.shape[1]), nodes.shape)
+    nodes = nodes_of(state, draft)
+    chain = jnp.broadcast_to(jnp.arange(nodes.ids.shape[1]), nodes.ids.shape)
     path = chain if verdict.path is None else verdict.path
     accepted = rows.first(verdict.num_accepted, path.shape[1])
-    ids = jnp.where(accepted, rows.take(nodes, jnp.roll(path, -1, 1)), verdict.token[:, None])
+    ids = jnp.where(accepted, rows.take(nodes.ids, jnp.roll(path, -1, 1)), verdict.token[:, None])
     block = Tokens(ids.astype(jnp.int32), verdict.num_accepted.astype(jnp.int32) + 1)
 
     block, finish = cut(block, rows.take(usable, path), state.history.generated, state.stopping)
     emitted = block.replace(length=jnp.where(state.running, block.length, 0))
-    return Outcome(draft, output, path, emitted), jnp.where(state.running, finish, state.finish)
+    finish = jnp.where(state.running, finish, state.finish)
+    return Outcome(draft, nodes, output, path, emitted), finish

@@ -7,6 +7,7 @@ a target's cache holds every committed token but the last, which is the next rou
 from typing import Any, Protocol
 
 import jax
+from flax import struct
 
 from specjax.core.records import Draft, History, Outcome, Output, Prefill, Tokens, Tree, Verdict
 from specjax.core.sampling import Sampling
@@ -44,7 +45,23 @@ class Model(Protocol):
         """Keeps the first `count` [B] pending nodes (of `path`, if given) and forgets the rest."""
 
 
+class Turn(struct.PyTreeNode):
+    """What a drafter is given in each round."""
+
+    history: History
+    sampling: Sampling
+    running: jax.Array  # [B] bool: the rows that want a draft
+    keys: jax.Array  # [B, N]: draw the token that lies i + 1 places after the root with key i
+    target: Model
+    cache: Any  # the target's
+    # The verifier draws with these same keys. Otherwise they are new in every round.
+    coupled: bool = struct.field(pytree_node=False, default=False)
+
+
 class Drafter(Protocol):
+    """It may also have `depth` (K, if less than N), `verifier` (the one that suits it best), and
+    `remember(state)`, which gives the drafter for the next batch once a batch has ended."""
+
     @property
     def size(self) -> int:
         """N, the most tokens in a draft."""
@@ -56,17 +73,22 @@ class Drafter(Protocol):
     def init(self, prompt: Tokens, target: Prefill, room: int) -> Any:
         """The drafter's state, for rows that may grow by `room` tokens."""
 
-    def propose(
-        self, state: Any, keys: jax.Array, history: History, sampling: Sampling
-    ) -> tuple[Draft, Any]:
-        """Drafts after the history's last token. `keys` [B] are new in every round."""
+    def propose(self, state: Any, turn: Turn) -> tuple[Draft, Any]:
+        """Drafts after the history's last token."""
 
     def update(self, state: Any, outcome: Outcome) -> Any: ...
 
 
 class Verifier(Protocol):
+    """One whose `coupled` is true gets N + 1 keys, one for each place after the root, in place of
+    one. They depend only on the row's seed and the position, and the drafter has the same."""
+
     def __hash__(self) -> int:
         """A verifier is a static argument of the compiled loop. Any function will do."""
 
-    def __call__(self, key: jax.Array, draft: Draft, target_probs: jax.Array) -> Verdict:
+    def __call__(self, key: jax.Array, draft: Draft, target_probs: jax.Array, /) -> Verdict:
         """Judges one row (no array has the axis B), given p [N + 1, V] after each node."""
+
+
+def depth_of(drafter: Drafter | None) -> int:
+    return 0 if drafter is None else getattr(drafter, "depth", drafter.size)

@@ -54,28 +54,50 @@ class History(struct.PyTreeNode):
 
 
 class Tree(struct.PyTreeNode):
-    """The shape of a block of M nodes, parents before children."""
+    """The shape of a block of M nodes, parents before children. Siblings are tried in order."""
 
+    parents: jax.Array  # [B, M - 1] int32, of node 1 on
     depth: jax.Array  # [B, M] int32, 0 at the root
     sees: jax.Array  # [B, M, M] bool: node i sees node j, which is itself or an ancestor
+    max_depth: int = struct.field(pytree_node=False)  # K
 
     @classmethod
-    def from_parents(cls, parents: jax.Array) -> Self:
-        """`parents[b, i]` is the parent of node i + 1."""
+    def from_parents(cls, parents: jax.Array, max_depth: int | None = None) -> Self:
+        """`parents[b, i]` is the parent of node i + 1. A tight `max_depth` saves a little work."""
         size = parents.shape[1] + 1
+        max_depth = size - 1 if max_depth is None else max_depth
         parent = jnp.pad(parents, ((0, 0), (1, 0)))
         sees = jnp.eye(size, dtype=bool) | (parent[..., None] == jnp.arange(size))
-        for _ in range(size.bit_length()):  # Each pass doubles how far up a node sees.
+        for _ in range(max_depth.bit_length()):  # Each pass doubles how far up a node sees.
             sees |= rows.take(sees, parent)
             parent = rows.take(parent, parent)
-        return cls(sees.sum(-1, dtype=jnp.int32) - 1, sees)
+        return cls(parents.astype(jnp.int32), sees.sum(-1, dtype=jnp.int32) - 1, sees, max_depth)
+
+    def path_to(self, node: jax.Array) -> jax.Array:
+        """In one row: [K + 1], the root and the nodes down to `node`, and then zeros."""
+        at_depth = self.depth == jnp.arange(self.max_depth + 1)[:, None]
+        return jnp.argmax(at_depth & self.sees[node], axis=1).astype(jnp.int32)
 
 
 class Draft(struct.PyTreeNode):
     tokens: jax.Array  # [B, N] int32
-    probs: jax.Array  # [B, N, V] float32: the very q that each token was drawn from
+    # [B, N, V] float32: the very q that each token was drawn from, given its earlier siblings. A
+    # drafter that picks its tokens without chance may give None, and the loop makes q one-hot.
+    probs: Any
     length: jax.Array  # [B] int32; the tokens after these are placeholders
     tree: Tree | None = None  # over the N + 1 nodes
+    cache: Any = None  # The target's, from a drafter that has written in its pending slots.
+
+    def with_probs(self, vocab_size: int) -> Self:
+        if self.probs is not None:
+            return self
+        return self.replace(probs=jax.nn.one_hot(self.tokens, vocab_size, dtype=jnp.float32))
+
+    @property
+    def parents(self) -> jax.Array:
+        if self.tree is not None:
+            return self.tree.parents
+        return jnp.broadcast_to(jnp.arange(self.tokens.shape[-1]), self.tokens.shape)
 
 
 class Verdict(struct.PyTreeNode):
@@ -99,6 +121,7 @@ class Outcome(struct.PyTreeNode):
     """How a round ended, for the drafter to learn from."""
 
     draft: Draft
+    nodes: Tokens  # [B, N + 1], the root and the draft; empty in a finished row
     output: Output  # the target's, at all N + 1 nodes
     path: jax.Array  # [B, K + 1] int32, the node that each emitted token follows
     emitted: Tokens  # [B, K + 1], cut by the stop rules; empty in a finished row

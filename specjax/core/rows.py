@@ -26,3 +26,12 @@ def write(buffer: jax.Array, at: jax.Array, block: jax.Array, count: jax.Array) 
     offset = jnp.arange(buffer.shape[1]) - at[:, None]
     inside = (offset >= 0) & (offset < count[:, None])
     return jnp.where(inside, take(block, offset).astype(buffer.dtype), buffer)
+
+
+def largest(values: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """The largest values along the last axis, and their places; -inf stands for a NaN or a lack."""
+    size = values.shape[-1]
+    flat = jnp.where(jnp.isnan(values), -jnp.inf, values).reshape(-1, size)  # XLA's quick case.
+    flat = jnp.pad(flat, ((0, 0), (0, max(0, count - size))), constant_values=-jnp.inf)
+    best, places = (one.reshape(*values.shape[:-1], count) for one in jax.lax.top_k(flat, count))
+    return best, jnp.minimum(places, size - 1)

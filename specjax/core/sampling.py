@@ -17,6 +17,8 @@ from jax.typing import ArrayLike
 from specjax.core import rows
 from specjax.core.records import Draft, History
 
+DRAW_GROUPS = 512
+
 
 class Sampling(struct.PyTreeNode):
     """Each row's settings, all of shape [B]."""
@@ -68,7 +70,11 @@ def distribution(
     Without a draft M is 1. With one, each node's penalties count its own ancestors too. Logits with
     a NaN, +inf or nothing but -inf are unusable, and give some finite distribution.
     """
-    logits = penalise(logits.astype(jnp.float32), sampling, history, draft)
+    return standardise(penalise(logits.astype(jnp.float32), sampling, history, draft), sampling)
+
+
+def standardise(logits: jax.Array, sampling: Sampling) -> tuple[jax.Array, jax.Array]:
+    """`distribution`, from logits that have had their penalties."""
     top = logits.max(-1, keepdims=True)
     usable = jnp.isfinite(top) & (logits <= top).all(-1, keepdims=True)
     best = jnp.where(usable[..., 0], rows.first_true(logits == top), 0)
@@ -87,9 +93,16 @@ def distribution(
 
 
 def penalise(
-    logits: jax.Array, sampling: Sampling, history: History, draft: Draft | None = None
+    logits: jax.Array,
+    sampling: Sampling,
+    history: History,
+    draft: Draft | None = None,
+    first_node: jax.Array | int = 0,
 ) -> jax.Array:
-    """Counts come from the history itself, so a rejected token can never linger in them."""
+    """The logits are at the draft's nodes from `first_node` on.
+
+    Counts come from the history itself, so a rejected token can never linger in them.
+    """
     repetition = sampling.repetition_penalty[:, None, None]
     presence = sampling.presence_penalty[:, None, None]
     frequency = sampling.frequency_penalty[:, None, None]
@@ -105,8 +118,10 @@ def penalise(
         in_prompt = count(ids, is_prompt[:, None])
         in_output = count(ids, (history.tokens.mask & ~is_prompt)[:, None])
         if draft is not None and draft.tokens.size:
-            chain = jnp.tril(jnp.ones((*logits.shape[:2], logits.shape[1]), bool))
+            size = draft.tokens.shape[1] + 1
+            chain = jnp.tril(jnp.ones((len(logits), size, size), bool))
             sees = chain if draft.tree is None else draft.tree.sees
+            sees = lax.dynamic_slice_in_dim(sees, first_node, logits.shape[1], axis=1)
             in_output += count(draft.tokens, sees[:, :, 1:])
         shrunk = jnp.where(logits > 0, logits / repetition, logits * repetition)
         result = jnp.where(in_prompt + in_output > 0, shrunk, logits)
@@ -158,11 +173,23 @@ def _edge(weights: jax.Array, worth: ArrayLike, quota: jax.Array) -> jax.Array:
 def draw(key: jax.Array, weights: jax.Array) -> jax.Array:
     """A token with probability proportional to `weights` [V]; never one of weight zero.
 
-    Gumbel-max twice: a group of neighbours by its total, then a token within it. That takes about
-    2√V random numbers where one Gumbel-max over the vocabulary takes V.
+    Gumbel-max twice: a group by its total, then a token within it. That takes some 600 random
+    numbers where one Gumbel-max takes V. Ids are dealt round the groups, so likely tokens seldom
+    share one, and two draws with one key agree about as often as under a single Gumbel-max.
     """
-    width = 1 << (weights.size.bit_length() // 2)
-    groups = jnp.pad(weights, (0, -weights.size % width)).reshape(-1, width)
-    noise = jax.random.gumbel(key, (len(groups) + width,), jnp.float32)
-    group = jnp.argmax(jnp.log(groups.sum(-1)) + noise[width:])
-    return (group * width + jnp.argmax(jnp.log(groups[group]) + noise[:width])).astype(jnp.int32)
+    group_noise, member_noise = _noise(key, weights.size)
+    groups = group_noise.size
+    dealt = jnp.pad(weights, (0, -weights.size % groups)).reshape(-1, groups)
+    group = jnp.argmax(jnp.log(dealt.sum(0)) + group_noise)
+    return (jnp.argmax(jnp.log(dealt[:, group]) + member_noise) * groups + group).astype(jnp.int32)
+
+
+def favour(key: jax.Array, vocab_size: int) -> jax.Array:
+    """[V]: about what `draw` adds to each token's log-weight with this key."""
+    return jnp.resize(_noise(key, vocab_size)[0], vocab_size)
+
+
+def _noise(key: jax.Array, vocab_size: int) -> tuple[jax.Array, jax.Array]:
+    groups = min(vocab_size, DRAW_GROUPS)
+    noise = jax.random.gumbel(key, (groups + -(-vocab_size // groups),), jnp.float32)
+    return noise[:groups], noise[groups:]

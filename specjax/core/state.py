@@ -37,16 +37,12 @@ class Log(struct.PyTreeNode):
         """Adds a round's emitted tokens, from position `at` [B] on."""
         draft, ids, logits = outcome.draft, outcome.emitted.ids, outcome.output.logits
         batch = jnp.arange(len(ids))[:, None]
-        log_total = rows.take(jax.nn.logsumexp(logits.astype(jnp.float32), -1), outcome.path)
+        on_path = logits if draft.tree is None else rows.take(logits, outcome.path)
+        log_total = jax.nn.logsumexp(on_path.astype(jnp.float32), -1)
 
         # The first child of the last accepted node, if it has one, was rejected.
-        child = verdict.num_accepted
-        if draft.tree is not None:
-            last = rows.take(outcome.path, verdict.num_accepted)
-            below = draft.tree.sees[batch[:, 0], :, last] & (
-                jnp.arange(logits.shape[1]) > last[:, None]
-            )
-            child = rows.first_true(below) - 1
+        last = rows.take(outcome.path, verdict.num_accepted)
+        child = rows.first_true(draft.parents == last[:, None])
         own = jnp.where(child < draft.length, Origin.CORRECTED, Origin.BONUS)[:, None]
 
         entries = Log(

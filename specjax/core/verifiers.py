@@ -1,12 +1,21 @@
 """Rules that accept part of a draft and add one token, so that the output follows the target."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from specjax.core import rows
-from specjax.core.protocols import Verifier
-from specjax.core.records import Draft, Verdict
+from specjax.core.protocols import Drafter, Verifier
+from specjax.core.records import Draft, Tree, Verdict
 from specjax.core.sampling import draw
+from specjax.errors import InputError
+
+BLOCK_NEEDS_A_CHAIN = (
+    "block verification weighs the tokens of one chain together, and is not exact on a tree; "
+    "verify trees with token or gumbel"
+)
 
 
 def verify_tokens(key: jax.Array, draft: Draft, target_probs: jax.Array) -> Verdict:
@@ -16,13 +25,13 @@ def verify_tokens(key: jax.Array, draft: Draft, target_probs: jax.Array) -> Verd
     from max(p - q, 0) there, or from p if all passed. Greedy rows need no rule of their own, as
     their p is one-hot.
     """
-    if draft.tree is not None:
-        raise ValueError("verify_tokens judges chains; a tree needs a verifier of its own")
     size = draft.tokens.size
-    accept_key, draw_key = jax.random.split(key)
     if size == 0:
-        return Verdict(jnp.int32(0), draw(draw_key, target_probs[0]))
+        return Verdict(jnp.int32(0), draw(key, target_probs[0]))
+    if draft.tree is not None:
+        return _verify_tree(key, draft, draft.tree, target_probs)
 
+    accept_key, draw_key = jax.random.split(key)
     at = jnp.arange(size)
     p, q = target_probs[at, draft.tokens], draft.probs[at, draft.tokens]
     u = jax.random.uniform(accept_key, (size,), jnp.float32)
@@ -30,6 +39,92 @@ def verify_tokens(key: jax.Array, draft: Draft, target_probs: jax.Array) -> Verd
 
     rejected_q = jnp.where(n < draft.length, draft.probs[n], 0)
     return Verdict(n, draw(draw_key, residual(target_probs[n], rejected_q)))
+
+
+def _verify_tree(key: jax.Array, draft: Draft, tree: Tree, target_probs: jax.Array) -> Verdict:
+    """Recursive rejection: a node's children are tried in turn, each against what is left of p.
+
+    Each child brings the q that it was drawn from, so this one rule covers children drawn without
+    replacement (Sequoia), drawn independently (SpecInfer), and picked by rank (point masses).
+    """
+    accept_key, draw_key = jax.random.split(key)
+    at = jnp.arange(draft.tokens.size)
+    u = jax.random.uniform(accept_key, at.shape, jnp.float32)
+
+    def next_child(node: jax.Array, tried: jax.Array) -> jax.Array:
+        return rows.first_true((tree.parents == node) & (at >= tried))
+
+    def try_child(carry: tuple) -> tuple:
+        node, left, child = carry
+        token, q = draft.tokens[child], draft.probs[child]
+        accepted, rest = accepts(u[child], left[token], q[token]), residual(left, q)
+        node = jnp.where(accepted, child + 1, node)
+        left = jnp.where(accepted, target_probs[node], rest / rest.sum())
+        return node, left, next_child(node, child + 1)
+
+    root = jnp.int32(0)
+    node, left, _ = lax.while_loop(
+        lambda carry: carry[2] < draft.length,
+        try_child,
+        (root, target_probs[0], next_child(root, root)),
+    )
+    return Verdict(tree.depth[node], draw(draw_key, left), tree.path_to(node))
+
+
+def verify_block(key: jax.Array, draft: Draft, target_probs: jax.Array) -> Verdict:
+    """Block verification (Sun et al., 2024). Exact, and on average keeps at least as many tokens.
+
+    A token that q overrates may be saved by a later one that it underrates, so every prefix gets a
+    chance of its own, and the longest that passes is kept.
+    """
+    if draft.tree is not None:
+        raise InputError(BLOCK_NEEDS_A_CHAIN)
+    if draft.tokens.size == 0:
+        return verify_tokens(key, draft, target_probs)
+    accept_key, draw_key = jax.random.split(key)
+    weight, chance = block_chances(draft, target_probs)
+    passed = jax.random.uniform(accept_key, chance.shape, jnp.float32) < chance
+    n = jnp.where(passed, jnp.arange(chance.size, dtype=jnp.int32), 0).max()
+    q = jnp.where(n < draft.length, draft.probs[n], 0)
+    return Verdict(n, draw(draw_key, residual(weight[n] * target_probs[n], q)))
+
+
+def block_chances(draft: Draft, target_probs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The paper's w and h, for the prefixes of 0 to K tokens."""
+    at = jnp.arange(draft.tokens.size)
+    p, q = target_probs[at, draft.tokens], draft.probs[at, draft.tokens]
+    ratios = jnp.where((at < draft.length) & (q > 0), p / q, 0)
+    weights = [jnp.float32(1)]
+    for ratio in ratios:
+        weights.append(jnp.where(weights[-1] > 0, jnp.minimum(1, weights[-1] * ratio), 0))
+    w = jnp.stack(weights)
+    excess = jnp.maximum(w[:-1, None] * target_probs[:-1] - draft.probs, 0).sum(-1)
+    chance = jnp.where(excess > 0, excess / (excess + (1 - w[:-1])), 0)
+    return w, jnp.where(jnp.arange(w.size) < draft.length, jnp.append(chance, 0), w)
+
+
+@dataclasses.dataclass(frozen=True)
+class Gumbel:
+    """Gumbel coupling (Daliri et al., 2024). Exact, and the draft never changes a token.
+
+    The target draws at every node with its position's key, as plain decoding would, and the draft
+    is followed for as long as it guessed those draws.
+    """
+
+    coupled = True
+
+    def __call__(self, keys: jax.Array, draft: Draft, target_probs: jax.Array) -> Verdict:
+        tree = draft.tree
+        drawn = jax.vmap(draw)(keys if tree is None else keys[tree.depth], target_probs)
+        missed = (draft.tokens != drawn[draft.parents]) | ~rows.first(draft.length, len(keys) - 1)
+        if tree is None:
+            n = rows.first_true(missed)
+            return Verdict(n, drawn[n])
+        node = jnp.argmax(jnp.where((tree.sees[:, 1:] & missed).any(-1), -1, tree.depth))
+        return Verdict(tree.depth[node], drawn[node], tree.path_to(node))
+
+
+verify_gumbel = Gumbel()
 
 
 def accepts(u: jax.Array, p: jax.Array, q: jax.Array) -> jax.Array:
@@ -44,4 +139,17 @@ def residual(p: jax.Array, q: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(mass) & (mass > 0), excess, p)
 
 
-VERIFIERS: dict[str, Verifier] = {"token": verify_tokens}
+def _verify_by_shape(key: jax.Array, draft: Draft, target_probs: jax.Array) -> Verdict:
+    return (verify_block if draft.tree is None else verify_tokens)(key, draft, target_probs)
+
+
+def best_verifier(drafter: Drafter | None) -> Verifier:
+    """The drafter's own choice, or `verify_block` for a chain and `verify_tokens` for a tree."""
+    return getattr(drafter, "verifier", None) or _verify_by_shape
+
+
+VERIFIERS: dict[str, Verifier] = {
+    "token": verify_tokens,
+    "block": verify_block,
+    "gumbel": verify_gumbel,
+}

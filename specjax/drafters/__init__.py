@@ -1,6 +1,41 @@
-"""Ways to propose tokens, one module each."""
+"""Ways to propose tokens, one module each.
 
-from specjax.drafters.model import ModelDrafter
+Chains and trees are drafted from a `Predictor`: a smaller model, or the target with layers skipped.
+"""
+
+from specjax.drafters.chain import ChainDrafter
+from specjax.drafters.dynamic_tree import DynamicTreeDrafter
+from specjax.drafters.fallback import FallbackDrafter
+from specjax.drafters.fixed_tree import FixedTreeDrafter
+from specjax.drafters.lookup import LookupDrafter
+from specjax.drafters.model import ModelPredictor
 from specjax.drafters.ngram import NGram, fit_ngram
+from specjax.drafters.predictor import Predictor
+from specjax.drafters.recycle import RecycleDrafter
+from specjax.drafters.skip import SkipPredictor, parse_skipped
+from specjax.drafters.skip_search import search_skipped
+from specjax.drafters.tree_shape import TreeShape, best_tree
+from specjax.drafters.trimmed import Trimmed, frequent_tokens
+from specjax.drafters.vocabularies import Intersection, SharedIds
 
-__all__ = ["ModelDrafter", "NGram", "fit_ngram"]
+__all__ = [
+    "ChainDrafter",
+    "DynamicTreeDrafter",
+    "FallbackDrafter",
+    "FixedTreeDrafter",
+    "Intersection",
+    "LookupDrafter",
+    "ModelPredictor",
+    "NGram",
+    "Predictor",
+    "RecycleDrafter",
+    "SharedIds",
+    "SkipPredictor",
+    "TreeShape",
+    "Trimmed",
+    "best_tree",
+    "fit_ngram",
+    "frequent_tokens",
+    "parse_skipped",
+    "search_skipped",
+]

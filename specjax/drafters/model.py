@@ -1,4 +1,4 @@
-"""Drafting with a smaller model that shares the target's tokenizer."""
+"""Predicting with a smaller model that has a cache of its own."""
 
 from typing import Any
 
@@ -7,91 +7,85 @@ import jax.numpy as jnp
 from flax import struct
 from jax import lax
 
-from specjax.core import rows
-from specjax.core.protocols import Model
-from specjax.core.records import Draft, History, Outcome, Prefill, Tokens
-from specjax.core.sampling import Sampling, distribution, draw
+from specjax.core import Model, Outcome, Prefill, Tokens, Tree, Turn, rows
+from specjax.drafters.vocabularies import Vocabulary
 
 
-class ModelDrafterState(struct.PyTreeNode):
+class ModelState(struct.PyTreeNode):
     cache: Any
-    # [B, 2], the committed tokens that the cache lacks: the root, and before it, after a full
-    # accept, the last drafted token, which was drawn but never read.
-    unread: Tokens
-    cached: jax.Array  # [B] int32, tokens in the cache
+    text: Tokens  # The committed tokens in the model's ids; past the length, the chain it has read.
+    cached: jax.Array  # [B] int32: tokens committed in the cache, at most all but the last
+    read: jax.Array  # [B] int32: those, and the pending ones that follow on from them
 
 
-class ModelDrafter(struct.PyTreeNode):
-    """Draws a chain of `k` tokens from `model`, under the target's own sampling settings.
+class ModelPredictor(struct.PyTreeNode):
+    """The first step of a draft also reads what the model has missed, `slots` tokens to a pass.
 
-    A row's draft ends early where the model's logits are not finite or its context is full.
+    A chain misses at most one token, so with two slots catching up takes no pass of its own.
     """
 
     model: Model
-    k: int = struct.field(pytree_node=False)
-    vocab_size: int = struct.field(
-        pytree_node=False
-    )  # The target's, which may be padded otherwise.
+    vocabulary: Vocabulary
+    slots: int = struct.field(pytree_node=False, default=2)
+    hidden_layers = ()
 
-    @property
-    def size(self) -> int:
-        return self.k
+    def init(self, prompt: Tokens, target: Prefill, room: int) -> ModelState:
+        room *= self.vocabulary.stretch
+        prefill = self.model.prefill(self.vocabulary.spell_prompt(prompt), room)
+        text = prefill.context.replace(ids=jnp.pad(prefill.context.ids, ((0, 0), (0, room))))
+        cached = jnp.maximum(text.length - 1, 0)
+        return ModelState(prefill.cache, text, cached, cached)
 
-    @property
-    def hidden_layers(self) -> tuple[int, ...]:
-        return ()
+    def extend(
+        self,
+        state: ModelState,
+        turn: Turn,
+        nodes: Tokens,
+        offset: jax.Array,
+        tree: Tree | None = None,
+    ) -> tuple[jax.Array, ModelState, Any]:
+        (batch, count), text, first = nodes.ids.shape, state.text, offset == 0
+        slots = max(count, self.slots if tree is None else min(self.slots, tree.depth.shape[1]))
+        own = jnp.pad(self.vocabulary.own_ids(nodes.ids), ((0, 0), (0, slots - count)))
+        at = text.length - 1 + offset
+        length = jnp.where(self._has_room(text, at), nodes.length, 0)
+        unread = jnp.where(first & (length > 0), text.length - state.cached, 0)
+        passes = jnp.maximum(1, -(-unread.max() // slots))
 
-    def init(self, prompt: Tokens, target: Prefill, room: int) -> ModelDrafterState:
-        prefill = self.model.prefill(self._readable(prompt), room)
-        return ModelDrafterState(
-            prefill.cache, _single(prefill.context.last), jnp.maximum(prefill.context.length - 1, 0)
+        # Rows with less to read start later, so that all end in the last pass.
+        def one_pass(index: jax.Array, carry: tuple) -> tuple:
+            cache, cached, _ = carry
+            later = (passes - 1 - index) * slots
+            missed = jnp.maximum(unread - (cached - state.cached) - later, 0)
+            backlog = rows.take(text.ids, cached[:, None] + jnp.arange(slots))
+            tokens = Tokens(jnp.where(first, backlog, own), jnp.where(first, missed, length))
+            output, cache = self.model.extend(cache, tokens, offset, tree)
+            wanted = jnp.where(first, missed[:, None] - 1, jnp.arange(count))
+            done = jnp.maximum(missed - (later == 0), 0)  # The root stays pending, as node 0.
+            return self.model.commit(cache, done), cached + done, rows.take(output.logits, wanted)
+
+        logits = jnp.zeros((batch, count, self.model.vocab_size), jnp.float32)
+        carry = (state.cache, state.cached, logits)
+        cache, cached, logits = lax.fori_loop(0, passes, one_pass, carry)
+
+        chained = (length > 0) & (first | (tree is None))
+        ids = rows.write(text.ids, at, own, (chained & ~first).astype(jnp.int32))
+        read = jnp.where(chained, at + 1, jnp.where(first, cached, state.read))
+        logits = jnp.where((length > 0)[:, None, None], logits, jnp.nan)
+        state = ModelState(cache, text.replace(ids=ids), cached, read)
+        return self.vocabulary.target_logits(logits), state, turn.cache
+
+    def update(self, state: ModelState, outcome: Outcome) -> ModelState:
+        text, new = state.text, self.vocabulary.spell(outcome.emitted)
+        guessed = rows.take(text.ids, text.length[:, None] + jnp.arange(new.ids.shape[1]))
+        right = text.length + rows.first_true(guessed != new.ids)
+        text = Tokens(
+            rows.write(text.ids, text.length, new.ids, new.length), text.length + new.length
+        )
+        cached = jnp.minimum(jnp.minimum(right, state.read), text.length - 1).clip(state.cached)
+        return ModelState(
+            self.model.commit(state.cache, cached - state.cached), text, cached, cached
         )
 
-    def propose(
-        self, state: ModelDrafterState, keys: jax.Array, history: History, sampling: Sampling
-    ) -> tuple[Draft, ModelDrafterState]:
-        # Every step has two slots, so that one compiled step also serves to catch up.
-        def draft_one(carry: tuple, keys: jax.Array) -> tuple[tuple, tuple]:
-            cache, offset, unread, history = carry
-            output, cache = self.model.extend(cache, self._readable(unread), offset)
-            logits = self._aligned(rows.take(output.logits, unread.length[:, None] - 1))
-            probs, usable = distribution(logits, sampling, history)
-            token = jax.vmap(draw)(keys, probs[:, 0])
-            offset += unread.length
-            # Known before the draw: dropping a token for what it is would bias the output.
-            valid = usable[:, 0] & (state.cached + offset <= self.model.context_length)
-            drawn = _single(token).replace(length=jnp.minimum(unread.length, 1))
-            return (cache, offset, drawn, history.append(drawn)), (token, probs[:, 0], valid)
-
-        step_keys = jax.vmap(lambda key: jax.random.split(key, self.k), out_axes=1)(keys)
-        carry = (state.cache, jnp.zeros_like(state.cached), state.unread, history)
-        (cache, *_), steps = lax.scan(draft_one, carry, step_keys)
-        tokens, probs, valid = (array.swapaxes(0, 1) for array in steps)
-        return Draft(tokens, probs, rows.first_true(~valid)), state.replace(cache=cache)
-
-    def update(self, state: ModelDrafterState, outcome: Outcome) -> ModelDrafterState:
-        emitted = outcome.emitted
-        read = jnp.clip(
-            emitted.length - 1, 0, self.k - 1
-        )  # Accepted tokens that the model has read.
-        count = jnp.where(emitted.length > 0, state.unread.length + read, 0)
-        unread = Tokens(
-            rows.take(emitted.ids, read[:, None] + jnp.arange(2)), emitted.length - read
-        )
-        return ModelDrafterState(
-            self.model.commit(state.cache, count), unread, state.cached + count
-        )
-
-    def _readable(self, tokens: Tokens) -> Tokens:
-        """Id 0 stands in for the target's ids that this model lacks."""
-        return tokens.replace(ids=jnp.where(tokens.ids < self.model.vocab_size, tokens.ids, 0))
-
-    def _aligned(self, logits: jax.Array) -> jax.Array:
-        """Logits over the target's vocabulary, with no chance for ids that this model lacks."""
-        missing = max(0, self.vocab_size - logits.shape[-1])
-        padding = ((0, 0), (0, 0), (0, missing))
-        return jnp.pad(logits[..., : self.vocab_size], padding, constant_values=-jnp.inf)
-
-
-def _single(token: jax.Array) -> Tokens:
-    return Tokens(jnp.stack([token, token], axis=1), jnp.ones_like(token))
+    def _has_room(self, text: Tokens, at: jax.Array) -> jax.Array:
+        return (text.length > 0) & (at < min(self.model.context_length, text.ids.shape[1]))

@@ -1,6 +1,6 @@
 """The unigram and bigram drafts of Leviathan et al. (Table 3). Exact, like any drafter.
 
-A table of counts is a model with no cache, so `ModelDrafter` drafts from it.
+A table of counts is a model with no cache, so `ChainDrafter.of` drafts from it.
 """
 
 import collections

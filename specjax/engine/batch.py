@@ -42,6 +42,11 @@ class Batch:
     def done(self) -> bool:
         return all(slot.completion is not None for slot in self.slots)
 
+    def finish(self, rounds_per_call: int) -> list[Completion]:
+        while not self.done:
+            self.advance(rounds_per_call)
+        return [slot.completion for slot in self.slots if slot.completion is not None]
+
     def advance(self, max_rounds: int) -> None:
         self.state, report = self._programs.run(self.state, max_rounds)
         log, finish, generated = jax.tree.map(np.array, report)
@@ -55,6 +60,8 @@ class Batch:
                 self.state = self.state.replace(finish=stopped)
             if finish[index] != Finish.RUNNING:
                 slot.completion = _complete(slot, log, index, finish[index])
+        if self.done:
+            self._programs.remember(self.state)
 
 
 def _read(slot: Slot, tokens: list[int], finish: int) -> bool:

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 from specjax import cluster, defaults
-from specjax.checkpoints import Tokenizer
-from specjax.core import Drafter, Model, Verifier, verify_tokens
+from specjax.checkpoints import Tokenizer, save_model
+from specjax.core import Drafter, Model, Verifier
+from specjax.core.verifiers import best_verifier
 from specjax.engine.batch import Batch, Slot
 from specjax.engine.completion import Completion
 from specjax.engine.encoding import Row, encode
@@ -17,6 +18,7 @@ from specjax.engine.programs import Programs
 from specjax.engine.request import Prompt, Request, Settings, as_requests, check_whole, is_prompt
 from specjax.engine.text import TextStream
 from specjax.errors import InputError
+from specjax.locations import Location
 
 logger = logging.getLogger(__name__)
 
@@ -39,15 +41,25 @@ class Engine:
     drafter: Drafter | None = None
     tokenizer: Tokenizer | None = None
     end_tokens: tuple[int, ...] = ()
-    verifier: Verifier = verify_tokens
+    verifier: Verifier | None = None  # None: the one that suits the drafter best.
     batch_size: int = defaults.BATCH_SIZE
 
     def __post_init__(self) -> None:
         check_whole("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
 
     def replace(self, **changes: Any) -> "Engine":
-        """An engine with the same weights: `replace(drafter=None)` is the plain baseline."""
+        """An engine with the same weights: `replace(drafter=None)` is the plain baseline.
+
+        A drafter that remembers brings along what it has learnt so far, and goes on by itself.
+        """
+        if "programs" in vars(self) and hasattr(self.drafter, "remember"):
+            changes = {"drafter": self.programs.drafter, **changes}
         return dataclasses.replace(self, **changes)
+
+    def save(self, folder: Location) -> None:
+        """The target, with its tokenizer and end tokens, in specjax's own format."""
+        target: Any = self.target
+        save_model(target, folder, self.tokenizer, self.end_tokens)
 
     @overload
     def generate(
@@ -132,7 +144,7 @@ class Engine:
 
     @functools.cached_property
     def programs(self) -> Programs:
-        return Programs(self.target, self.drafter, self.verifier)
+        return Programs(self.target, self.drafter, self.verifier or best_verifier(self.drafter))
 
 
 def rounds_per_call(rows: Sequence[Row]) -> int:

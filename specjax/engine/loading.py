@@ -1,6 +1,8 @@
 """Makes an engine from names."""
 
 import logging
+import os
+from collections.abc import Sequence
 
 from jax.sharding import Mesh
 
@@ -9,10 +11,10 @@ from specjax.checkpoints import Checkpoint, load_models, open_checkpoint
 from specjax.checkpoints.checkpoint import check_dtype
 from specjax.checkpoints.tokenizers import first_difference, load_tokenizer
 from specjax.core import Verifier
-from specjax.core.verifiers import VERIFIERS
-from specjax.drafters import ModelDrafter
 from specjax.engine.engine import MAX_BATCH_SIZE, Engine
+from specjax.engine.factories import verifier_named
 from specjax.engine.meshes import make_mesh, partitionings
+from specjax.engine.method import Method
 from specjax.engine.programs import enable_compile_cache
 from specjax.engine.request import check_whole
 from specjax.errors import InputError
@@ -21,15 +23,20 @@ from specjax.models import T5Config
 
 logger = logging.getLogger(__name__)
 
-MAX_K = 64
-
 
 def load(
     target: Location | Checkpoint,
     draft: Location | Checkpoint | None = None,
     *,
-    k: int = defaults.K,
-    verifier: str | Verifier = "token",
+    k: int | None = None,
+    tree: int = 0,
+    tree_shape: str = "dynamic",
+    tree_rates: Sequence[float] = (),
+    confidence: float = 0.0,
+    draft_vocab: int = 0,
+    draft_vocab_texts: Sequence[str] = (),
+    intersect_tokenizers: bool = False,
+    verifier: str | Verifier = "auto",
     dtype: str = "bfloat16",
     batch_size: int = defaults.BATCH_SIZE,
     tokenizer: Location | None = None,
@@ -39,19 +46,26 @@ def load(
 ) -> Engine:
     """Loads a target and a draft, each a hub name, a folder or `random:SHAPE[:SEED]`.
 
-    With no draft, or `k` = 0, decoding is plain. `tokenizer` replaces the target's own. `mesh` is
-    such as "data=2,model=4"; on it, a draft is "replicated" or "split", or "auto" by its size.
+    `draft` may name another method instead; docs/methods.md has those, and the options from `k` to
+    `verifier`. With no draft, or `k` = 0, decoding is plain. `tokenizer` replaces the target's own.
+    `mesh` is such as "data=2,model=4"; on it, a draft is "replicated", "split", or "auto" by size.
     """
-    check_whole("k", k, 0, MAX_K)
+    shaping = (k, tree, tree_shape, tuple(tree_rates), confidence, draft_vocab)
+    method = Method(draft_name(draft), *shaping, intersect_tokenizers)
+    if draft_vocab_texts and not draft_vocab:
+        raise InputError("texts to count tokens in do nothing without a draft_vocab")
     check_whole("batch_size", batch_size, 1, MAX_BATCH_SIZE)
-    verifier, mesh = verifier_named(verifier), make_mesh(mesh)
+    rule, mesh = verifier_named(verifier), make_mesh(mesh)
+    method.check_verifier(rule)
     enable_compile_cache()
 
     checkpoints = [open_checkpoint(target)]
-    if draft is not None and draft not in ("none", target):  # A target is never loaded twice.
-        checkpoints.append(open_checkpoint(draft))
+    named = method.source if isinstance(draft, str) else draft
+    if method.kind == "model" and named is not None and named != target:  # Never load one twice.
+        checkpoints.append(open_checkpoint(named))
         # A random model's byte tokenizer is only a stand-in for the one that is named.
-        if tokenizer is None or not any(c.name.startswith("random:") for c in checkpoints):
+        stand_in = tokenizer is not None and any(c.name.startswith("random:") for c in checkpoints)
+        if not (stand_in or intersect_tokenizers):
             require_same_tokenizer(*checkpoints)
     for_encoder = isinstance(checkpoints[0].config, T5Config)
     text = (
@@ -59,22 +73,25 @@ def load(
         if tokenizer is None
         else load_tokenizer(str(tokenizer), for_encoder)
     )
-    needed = checkpoints if k else checkpoints[:1]
+    needed = checkpoints[:1] if k == 0 else checkpoints
     check_dtype(dtype, needed)
     layouts = partitionings(mesh, [c.config for c in needed], dtype, draft_sharding)
     models = load_models(needed, dtype, kernel, layouts)
 
-    speculates = k > 0 and draft not in (None, "none")
-    drafter = ModelDrafter(models[-1], k, models[0].vocab_size) if speculates else None
-    return Engine(models[0], drafter, text, checkpoints[0].end_tokens, verifier, batch_size)
+    own_text = checkpoints[-1].open_tokenizer() if intersect_tokenizers else None
+    drafter = method.drafter(models[0], text, models[-1], own_text, draft_vocab_texts)
+    return Engine(models[0], drafter, text, checkpoints[0].end_tokens, rule, batch_size)
 
 
-def verifier_named(verifier: str | Verifier) -> Verifier:
-    if not isinstance(verifier, str):
-        return verifier
-    if verifier not in VERIFIERS:
-        raise InputError(f"unknown verifier {verifier!r}; choose from {', '.join(VERIFIERS)}")
-    return VERIFIERS[verifier]
+def draft_name(draft: Location | Checkpoint | None) -> str:
+    """Only text can name a method: a path or a checkpoint is a model, whatever it is called."""
+    if draft is None or isinstance(draft, str):
+        return "none" if draft is None else draft
+    if not isinstance(draft, os.PathLike | Checkpoint):
+        raise InputError(
+            f"draft is a name, not a {type(draft).__name__}; use engine.replace(drafter=...)"
+        )
+    return os.path.join(".", draft.name)
 
 
 def require_same_tokenizer(target: Checkpoint, draft: Checkpoint) -> None:
@@ -86,5 +103,6 @@ def require_same_tokenizer(target: Checkpoint, draft: Checkpoint) -> None:
     elif difference := first_difference(ours, theirs):
         raise InputError(
             f"the tokenizers of {target.name} and {draft.name} differ ({difference}); "
-            "use a draft from the target's own family"
+            "use a draft from the target's own family, or --intersect-tokenizers "
+            "(intersect_tokenizers=True) to draft only the tokens that both have"
         )

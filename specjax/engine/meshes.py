@@ -24,9 +24,9 @@ DRAFT_SHARDINGS = ("auto", "replicated", "split")
 REPLICATE_BELOW_BYTES = 512e6
 
 
-def parse_mesh(text: str, devices: int) -> tuple[int, int]:
+def parse_mesh(text: str, devices: int, remedy: str = "") -> tuple[int, int]:
     """The sizes of `data` and `model`; one that is left out is 1."""
-    pairs = [part.strip().partition("=") for part in text.split(",")]
+    pairs = [part.strip().partition("=") for part in str(text).split(",")]
     sizes = {name: int(size) for name, _, size in pairs if size.isdecimal() and int(size) > 0}
     if len(sizes) < len(pairs) or sizes.keys() - MESH_AXES:
         raise InputError(f"a mesh is written like data=2,model=4, with sizes from 1; not {text!r}")
@@ -34,8 +34,7 @@ def parse_mesh(text: str, devices: int) -> tuple[int, int]:
     if devices % math.prod(shape):
         raise InputError(
             f"the mesh {text} has {math.prod(shape)} places, which does not fit {devices} "
-            f"device{'s' * (devices > 1)}; its size must divide their number "
-            "(on a CPU, JAX_NUM_CPU_DEVICES=8 makes virtual ones)"
+            f"device{'s' * (devices > 1)}; give a mesh whose size divides their number{remedy}"
         )
     return shape
 
@@ -46,7 +45,8 @@ def make_mesh(mesh: str | Mesh | None, devices: Sequence[Any] | None = None) -> 
         return mesh
     cluster.keep_libtpu_offline()
     devices = jax.devices() if devices is None else devices
-    shape = parse_mesh(mesh or "model=1", len(devices))
+    virtual = " (on a CPU, JAX_NUM_CPU_DEVICES=8 makes virtual ones)"
+    shape = parse_mesh(mesh or "model=1", len(devices), virtual * (devices[0].platform == "cpu"))
     chosen = devices[: math.prod(shape)]
     if len(chosen) < len(devices):
         if cluster.size() > 1:

@@ -37,6 +37,9 @@ class Programs:
         self.structure: Any
         weights, self.structure = jax.tree.flatten((target, drafter))
         self.weights = [self._on_mesh(weight) for weight in weights]
+        self._drafter_structure: Any = jax.tree.structure(drafter)
+        self._target_leaves = len(weights) - self._drafter_structure.num_leaves
+        self._remembers = hasattr(drafter, "remember")
         self._start = _jit_start(self.structure)
         self._round_bytes = 3 * 4 * target.vocab_size * (1 if drafter is None else drafter.size + 1)
         self._fitting: set[tuple] = set()
@@ -45,6 +48,20 @@ class Programs:
     def models(self) -> tuple[Model, Any]:
         """The target and the drafter, with every weight on the mesh."""
         return self.structure.unflatten(self.weights)
+
+    @property
+    def drafter(self) -> Any:
+        return self._drafter_structure.unflatten(self.weights[self._target_leaves :])
+
+    def remember(self, state: State) -> None:
+        """Lets the drafter keep what it has learnt from a finished batch."""
+        if not self._remembers:
+            return
+        learnt = self._drafter_structure.flatten_up_to(self.drafter.remember(state.drafter_state))
+        for index, new in enumerate(learnt, self._target_leaves):
+            if new is not (old := self.weights[index]):
+                on_mesh = self.partitioning.mesh is not None
+                self.weights[index] = jax.device_put(new, old.sharding) if on_mesh else new
 
     def start(self, *inputs: Any, max_new_tokens: int) -> State:
         """`core.start`, from the prompt on."""

@@ -14,10 +14,13 @@ from specjax.errors import InputError
 Params = Mapping[str, Any]
 
 
-def load(params: Params, draft: Params | str | None = None, **options: Any) -> Engine:
+def load(params: Params | str, draft: Params | str | None = None, **options: Any) -> Engine:
     """`specjax.load` for parameter trees. The default dtype is float32, as T5X's parameters are."""
-    opened = open_t5x_params(draft) if isinstance(draft, Mapping) else draft
-    return loading.load(open_t5x_params(params), opened, **{"dtype": "float32", **options})
+
+    def opened(model: Any) -> Any:
+        return open_t5x_params(model) if isinstance(model, Mapping) else model
+
+    return loading.load(opened(params), opened(draft), **{"dtype": "float32", **options})
 
 
 def predict_batch(model: Engine | Params, batch: Mapping[str, Any], **settings: Any) -> np.ndarray:

@@ -109,7 +109,7 @@ def load_library() -> Library:
     handle.SpecjaxStart(threads)
     handle.SpecjaxInstructionSet.restype = ctypes.c_char_p
     handle.SpecjaxReadMemory.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
-    for name in ("SpecjaxMatmul", "SpecjaxRows", "SpecjaxAttend", "SpecjaxStore"):
+    for name in ("SpecjaxMatmul", "SpecjaxRows", "SpecjaxAttend", "SpecjaxStore", "SpecjaxMove"):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handle[name]), platform="cpu")
     instruction_set = handle.SpecjaxInstructionSet().decode()
     return Library(handle, instruction_set, handle.SpecjaxPanelWidth(), threads)

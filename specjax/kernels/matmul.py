@@ -42,6 +42,16 @@ def take_rows(weight: jax.Array, rows: jax.Array, inputs: int) -> jax.Array:
     return weight.at[rows].get(mode="clip").astype(jnp.float32)
 
 
+def select_outputs(weight: jax.Array, outputs: jax.Array, inputs: int) -> jax.Array:
+    """A weight in the same layout that has only these outputs."""
+    chosen = take_rows(weight, outputs, inputs).astype(weight.dtype)
+    if not is_packed(weight):
+        return chosen
+    _, pairs, width, _ = weight.shape
+    chosen = jnp.pad(chosen, ((0, -len(chosen) % width), (0, inputs % 2)))
+    return chosen.reshape(-1, width, pairs, 2).transpose(0, 2, 1, 3)
+
+
 def matmul(x: jax.Array, weight: jax.Array, outputs: int) -> jax.Array:
     """[..., in] -> [..., outputs] float32. The weight's layout chooses the kernel."""
     if is_packed(weight):

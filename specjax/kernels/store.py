@@ -60,13 +60,43 @@ def native_store(cached: KeysValues, new: KeysValues, first: jax.Array) -> KeysV
     ):
         shapes = jax.tree.map(jnp.shape, (cached, new, first))
         raise ValueError(f"caches, new entries and first slots do not fit together: {shapes}")
-    results = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in cached]
-    keys, values = jax.ffi.ffi_call(
-        "SpecjaxStore", results, input_output_aliases={0: 0, 1: 1}, vmap_method="sequential"
-    )(*cached, *new, first)
-    return keys, values
+    return _in_place("SpecjaxStore", cached, *new, first)
 
 
 @native_store.defjvp
 def _differentiate_in_xla(primals: tuple, tangents: tuple) -> tuple[KeysValues, KeysValues]:
     return jax.jvp(xla_store, primals, tangents)
+
+
+def xla_move(cached: KeysValues, first: jax.Array, path: jax.Array, count: jax.Array) -> KeysValues:
+    """Slot `first + i` gets the entry at `first + path[i]`, for i below `count`; `path` rises."""
+
+    def in_row(buffer: jax.Array, first: jax.Array, path: jax.Array) -> jax.Array:
+        slots, entries = first + jnp.arange(path.size), buffer[..., first + path, :]
+        return buffer.at[..., slots, :].set(entries, mode="drop", unique_indices=True)
+
+    rows = cached[0].ndim - 4
+    keys, values = (jax.vmap(in_row, (rows, 0, 0), rows)(one, first, path) for one in cached)
+    return keys, values
+
+
+def native_move(
+    cached: KeysValues, first: jax.Array, path: jax.Array, count: jax.Array
+) -> KeysValues:
+    # The kernel trusts these shapes with raw pointers.
+    if not (
+        cached[0].shape == cached[1].shape
+        and cached[0].shape[:-3] == first.shape == count.shape == path.shape[:-1]
+    ):
+        shapes = jax.tree.map(jnp.shape, (cached, first, path, count))
+        raise ValueError(f"caches, first slots, paths and counts do not fit together: {shapes}")
+    indices = (index.astype(jnp.int32) for index in (first, path, count))
+    return _in_place("SpecjaxMove", cached, *indices)
+
+
+def _in_place(kernel: str, cached: KeysValues, *arguments: jax.Array) -> KeysValues:
+    results = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in cached]
+    keys, values = jax.ffi.ffi_call(
+        kernel, results, input_output_aliases={0: 0, 1: 1}, vmap_method="sequential"
+    )(*cached, *arguments)
+    return keys, values

@@ -2,5 +2,6 @@
 
 from specjax.measure.benchmark import BenchReport, bench
 from specjax.measure.exactness import CheckReport, check
+from specjax.measure.ranks import acceptance_by_rank
 
-__all__ = ["BenchReport", "CheckReport", "bench", "check"]
+__all__ = ["BenchReport", "CheckReport", "acceptance_by_rank", "bench", "check"]

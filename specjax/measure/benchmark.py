@@ -12,7 +12,7 @@ from specjax.engine.request import Prompt, check_whole
 from specjax.kernels import describe_kernel
 from specjax.measure.comparison import Comparison, compare
 from specjax.measure.replay import joined, replay
-from specjax.measure.samples import requests_or_samples
+from specjax.measure.requests import requests_or_samples
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +24,7 @@ class BenchReport(Comparison):
     peak_memory_bytes: int
     kernel: str
     hardware: str
+    mesh: dict[str, int] | None
 
 
 def bench(
@@ -43,11 +44,13 @@ def bench(
         logger.info("Scoring the draft on the target's text")
         texts = [completion.tokens for completion in plain.completions[: len(rows)]]
         alpha = min(1.0, float(joined(replay(engine, rows, texts)).overlap.mean()))
+    mesh = engine.programs.partitioning.mesh
     return BenchReport(
         **vars(comparison),
         alpha=alpha,
-        theorem_speedup=float(theory.speedup(alpha, comparison.k, comparison.c)),
+        theorem_speedup=float(theory.speedup(alpha, comparison.k, comparison.c or 0)),
         peak_memory_bytes=peak_memory,
         kernel=describe_kernel(engine.target),
         hardware=machine.describe_hardware(),
+        mesh=mesh and dict(mesh.shape),
     )

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 
 from specjax.core import theory
+from specjax.core.protocols import depth_of
 from specjax.engine import Completion, Engine
 from specjax.engine.encoding import Row
 from specjax.errors import InputError
@@ -30,13 +31,14 @@ class Comparison:
     speedup_interval: Interval | None  # 95%, over batches.
     total_speedup: float  # With prefill.
     tokens_per_round: float
-    c: float
-    verify_cost: float
-    predicted_speedup: (
-        float  # tokens_per_round / (k c + verify_cost), times the ratio of Run.running
-    )
+    # These three are None if no prediction was asked for. It prices every draft at its full size.
+    c: float | None
+    verify_cost: float | None
+    predicted_speedup: float | None  # tokens_per_round / (k c + verify_cost), by Run.running
     identical: float  # The share of prompts; sampled outputs agree only in distribution.
-    k: int
+    k: int  # The draft's depth.
+    draft_size: int  # The most tokens in it.
+    drafted_per_round: float
     batch_size: int
     prompts: int
 
@@ -68,6 +70,7 @@ def compare(
     rows: Sequence[Row],
     repeats: int = 1,
     progress: Callable[[], object] = lambda: None,
+    predict: bool = True,
 ) -> tuple[Run, list[tuple[Run, Comparison]]]:
     """The plain run, then each engine's. They share a target and a batch size, and take turns."""
     everyone = [engines[0].replace(drafter=None), *engines]
@@ -75,7 +78,7 @@ def compare(
     logger.info("Compiling")
     compile_s = [timing.time_warm_up(engine, rows) for engine in everyone]
     # One row always runs. In a larger batch, how many do is known only afterwards.
-    alone = len(batches[0]) == 1
+    alone = predict and len(batches[0]) == 1
     timers = [PassTimer(e, batches[0], (1, 1)) if alone and e.drafter else None for e in engines]
 
     def after_batch() -> None:
@@ -83,7 +86,9 @@ def compare(
             timer.sample(-(-PASS_SAMPLES // (repeats * len(batches))))
         progress()
 
-    def costs(engine: Engine, run: Run, timer: PassTimer | None) -> PassCosts:
+    def costs(engine: Engine, run: Run, timer: PassTimer | None) -> PassCosts | None:
+        if not predict:
+            return None
         if engine.drafter is None:
             return PassCosts(0.0, 1.0)
         if timer is None:
@@ -92,7 +97,12 @@ def compare(
         return timer.costs()
 
     logger.info("Timing %d prompts, plain and speculative in turns", len(rows))
-    timings = timing.time_in_turns(everyone, batches * repeats, after_batch)
+    timings: list[list[timing.Timing]] = [[] for _ in everyone]
+    for repeat in range(repeats):
+        # Copies, so that a drafter that remembers never meets a prompt that it has learnt from.
+        copies = [e.replace() if hasattr(e.drafter, "remember") else e for e in everyone]
+        timed = timing.time_in_turns(copies, batches, after_batch, repeat * len(batches))
+        timings = [old + new for old, new in zip(timings, timed, strict=True)]
     plain, *runs = map(Run, timings, compile_s)
     if any(c.finish_reason == "error" for run in (plain, *runs) for c in run.completions):
         raise InputError("the target's logits are not finite, so there is nothing to time")
@@ -102,11 +112,15 @@ def compare(
     ]
 
 
-def _comparison(plain: Run, run: Run, engine: Engine, costs: PassCosts, prompts: int) -> Comparison:
+def _comparison(
+    plain: Run, run: Run, engine: Engine, costs: PassCosts | None, prompts: int
+) -> Comparison:
     slow, fast, outputs = plain.side, run.side, run.completions
-    k = 0 if engine.drafter is None else engine.drafter.size
-    round_cost = float(theory.round_cost(k, costs.c, costs.verify_cost))
-    tokens_per_round = fast.tokens / sum(completion.rounds for completion in outputs)
+    k, rounds = depth_of(engine.drafter), sum(completion.rounds for completion in outputs)
+    tokens_per_round, predicted = fast.tokens / rounds, None
+    if costs is not None:
+        round_cost = float(theory.round_cost(k, costs.c, costs.verify_cost))
+        predicted = tokens_per_round * run.running / plain.running / round_cost
     same = [a.tokens == b.tokens for a, b in zip(plain.completions, outputs, strict=True)]
     return Comparison(
         plain=slow,
@@ -115,11 +129,13 @@ def _comparison(plain: Run, run: Run, engine: Engine, costs: PassCosts, prompts:
         speedup_interval=timing.speedup_interval(plain.timings, run.timings),
         total_speedup=slow.total_ms_per_token / fast.total_ms_per_token,
         tokens_per_round=tokens_per_round,
-        c=costs.c,
-        verify_cost=costs.verify_cost,
-        predicted_speedup=tokens_per_round * run.running / plain.running / round_cost,
+        c=None if costs is None else costs.c,
+        verify_cost=None if costs is None else costs.verify_cost,
+        predicted_speedup=predicted,
         identical=sum(same) / len(same),
         k=k,
+        draft_size=0 if engine.drafter is None else engine.drafter.size,
+        drafted_per_round=sum(completion.drafted for completion in outputs) / rounds,
         batch_size=len(run.timings[0].completions),
         prompts=prompts,
     )

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax.core import Drafter, Model, State, Tokens, distribution, loop
+from specjax.core.protocols import depth_of
 from specjax.engine import Engine
 from specjax.engine.encoding import Row
 
@@ -24,7 +25,7 @@ class PassCosts:
 
 
 def _draft(target: Model, drafter: Drafter, state: State) -> tuple[State, Any]:
-    draft, state = loop.propose(drafter, state, state.keys, target.vocab_size)
+    draft, state = loop.propose(target, drafter, state)
     return state, draft.tokens
 
 
@@ -68,7 +69,7 @@ class PassTimer:
 
     def __init__(self, engine: Engine, rows: Sequence[Row], running: tuple[int, int]) -> None:
         assert engine.drafter is not None
-        self._k = engine.drafter.size
+        self._k = depth_of(engine.drafter)
         self._weights, structure = engine.programs.weights, engine.programs.structure
         plain, speculative = running
         self._passes = [

@@ -21,7 +21,7 @@ from specjax.engine import Completion, Engine, Request, Settings
 from specjax.engine.request import Prompt, check_whole
 from specjax.errors import InputError
 from specjax.measure.replay import Scores, joined, replay
-from specjax.measure.samples import requests_or_samples
+from specjax.measure.requests import requests_or_samples
 
 logger = logging.getLogger(__name__)
 

@@ -14,6 +14,7 @@ from jax.stages import Compiled
 
 from specjax.core import (
     Drafter,
+    Finish,
     Model,
     Outcome,
     Output,
@@ -25,7 +26,7 @@ from specjax.core import (
     rows,
 )
 from specjax.core.sampling import penalise
-from specjax.drafters import ModelDrafter
+from specjax.drafters import ChainDrafter, ModelPredictor
 from specjax.engine import Engine
 from specjax.engine.encoding import Row
 from specjax.engine.packing import Shape
@@ -69,7 +70,9 @@ def overlaps(
     The outputs must be the target's own. Greedy ones then say what p was, and it need not walk.
     """
     greedy = not any(row.settings.temperature for row in prompts)
-    if greedy and all(isinstance(drafter, ModelDrafter) for drafter in drafters):
+    if greedy and all(
+        isinstance(getattr(one, "predictor", None), ModelPredictor) for one in drafters
+    ):
         score = jax.tree_util.Partial(_agreements, np.array(leniences, np.float32))
         return _walk(
             engine.replace(target=_Silent(engine.target)),
@@ -141,7 +144,7 @@ class _Panel(struct.PyTreeNode):
 
 def _with_panel(engine: Engine, drafters: Sequence[Drafter]) -> Engine:
     # Only the first drafted token's q is needed.
-    panel = _Panel(tuple(d.replace(k=1) if isinstance(d, ModelDrafter) else d for d in drafters))
+    panel = _Panel(tuple(d.replace(k=1) if isinstance(d, ChainDrafter) else d for d in drafters))
     return engine.replace(drafter=panel, batch_size=max(engine.batch_size, BATCH_SIZE))
 
 
@@ -184,22 +187,28 @@ def _force(
         live = (at < forced.length).astype(jnp.int32)
         root = Tokens(state.history.tokens.last[:, None], live)
         emitted = Tokens(forced.ids[:, at, None], live)
-        output, cache = target.extend(state.cache, root, hidden_layers=panel.hidden_layers)
-        qs, drafter_states = [], []
+        # Drafting comes first, as it may write in the target's pending slots.
+        drafts, drafter_states = [], []
         for drafter, own in zip(panel.drafters, state.drafter_state, strict=True):
-            keys, alone = loop.round_keys(state)[0], state.replace(drafter_state=own)
-            draft, alone = loop.propose(drafter, alone, keys, target.vocab_size)
-            qs.append(jnp.where(rows.first(draft.length, 1), draft.probs[:, 0], 0))
+            finish = jnp.where(live, Finish.RUNNING, Finish.LENGTH)
+            alone = state.replace(drafter_state=own, finish=finish)
+            draft, alone = loop.propose(target, drafter, alone)
+            drafts.append((drafter, draft, alone.drafter_state))
+            state = state.replace(cache=alone.cache)
+        output, cache = target.extend(state.cache, root, hidden_layers=panel.hidden_layers)
+        qs = [jnp.where(rows.first(d.length, 1), d.probs[:, 0], 0) for _, d, _ in drafts]
+        for drafter, draft, own in drafts:
             # As if the draft had been empty, in the shapes that the drafter expects.
             seen = output.replace(hidden=panel.hidden_for(drafter, output.hidden))
             nodes = functools.partial(jnp.repeat, repeats=drafter.size + 1, axis=1)
             outcome = Outcome(
                 draft.replace(length=jnp.zeros_like(live)),
+                root.replace(ids=nodes(root.ids)),
                 jax.tree.map(nodes, seen),
                 nodes(jnp.zeros_like(root.ids)),
                 emitted.replace(ids=nodes(emitted.ids)),
             )
-            drafter_states.append(drafter.update(alone.drafter_state, outcome))
+            drafter_states.append(drafter.update(own, outcome))
         return state.replace(
             history=state.history.append(emitted),
             cache=target.commit(cache, live),

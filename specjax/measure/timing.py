@@ -33,10 +33,8 @@ def time_batch(engine: Engine, rows: Sequence[Row]) -> Timing:
     prefilled = time.perf_counter()
     batch.advance(1)
     first_token = time.perf_counter()
-    while not batch.done:
-        batch.advance(rounds_per_call(rows))
+    completions = batch.finish(rounds_per_call(rows))
     ended = time.perf_counter()
-    completions = [slot.completion for slot in batch.slots if slot.completion is not None]
     return Timing(prefilled - started, first_token - prefilled, ended - prefilled, completions)
 
 
@@ -51,10 +49,11 @@ def time_in_turns(
     engines: Sequence[Engine],
     batches: Sequence[Sequence[Row]],
     after_batch: Callable[[], object] = lambda: None,
+    first_turn: int = 0,
 ) -> list[list[Timing]]:
     """A timing for each warmed-up engine and batch. Who goes first rotates."""
     timings: list[list[Timing]] = [[] for _ in engines]
-    for turn, rows in enumerate(batches):
+    for turn, rows in enumerate(batches, first_turn):
         for index in np.roll(range(len(engines)), turn):
             timings[index].append(time_batch(engines[index], rows))
         after_batch()

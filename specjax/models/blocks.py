@@ -1,7 +1,7 @@
 """The pre-norm block, and the two ways to run a model's blocks: unrolled, or as one in a loop."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from specjax.models.attention import Attention, View
 from specjax.models.layers import MLP, Norm, declared_weights
 from specjax.models.partitioning import UNSPLIT, Partitioning
 
+SUBLAYERS = ("attention", "cross", "mlp")
 Tree = TypeVar("Tree")
 Layers = tuple[KeysValues, ...]  # An entry for each layer; if stacked, one with a leading axis.
 Cross = tuple[Layers, View]  # The encoder's output, and what the queries see of it.
@@ -42,20 +43,39 @@ class Block(nnx.Module):
         first_slot: jax.Array | None = None,
         source: tuple[KeysValues, View] | None = None,
         layer: jax.Array | None = None,
-    ) -> tuple[jax.Array, KeysValues]:
-        """An encoder has no cache. With `layer`, `cached` is all layers', written in place."""
-        normed = self.attention_norm(x)
-        if cached is None or first_slot is None:
-            cached = own = self.attention.remember_all(normed)
-        else:
-            cached = self.attention.remember(normed, cached, first_slot, view, layer)
-            own = cached if layer is None else _of_layer(cached, layer)
-        x = self._add(x, self.attention(normed, own, view))
-        if source is not None:
-            assert self.cross is not None
-            assert self.cross_norm is not None
-            x = self._add(x, self.cross(self.cross_norm(x), *source))
-        return self._add(x, self.mlp(self.mlp_norm(x))), cached
+        skipped: jax.Array | None = None,
+    ) -> tuple[jax.Array, KeysValues | None]:
+        """An encoder has no cache. With `layer`, `cached` is all layers', written in place.
+
+        `skipped` has a flag for each of `SUBLAYERS`.
+        """
+
+        def attention(x: jax.Array, cached: KeysValues | None) -> tuple:
+            normed = self.attention_norm(x)
+            if cached is None or first_slot is None:
+                own = self.attention.remember_all(normed)
+            else:
+                cached = self.attention.remember(normed, cached, first_slot, view, layer)
+                own = cached if layer is None else _of_layer(cached, layer)
+            return self._add(x, self.attention(normed, own, view)), cached
+
+        def cross(x: jax.Array) -> tuple:
+            if source is None or self.cross is None or self.cross_norm is None:
+                return (x,)
+            return (self._add(x, self.cross(self.cross_norm(x), *source)),)
+
+        def mlp(x: jax.Array) -> tuple:
+            return (self._add(x, self.mlp(self.mlp_norm(x))),)
+
+        def through(index: int, sublayer: Callable[..., tuple], *inputs: Any) -> tuple:
+            if skipped is None:
+                return sublayer(*inputs)
+            return lax.cond(skipped[index], lambda *same: same, sublayer, *inputs)
+
+        x, cached = through(0, attention, x, cached)
+        (x,) = through(1, cross, x)
+        (x,) = through(2, mlp, x)
+        return x, cached
 
     def remember_source(self, encoded: jax.Array) -> KeysValues:
         assert self.cross is not None
@@ -91,12 +111,14 @@ class Unrolled(nnx.List):
         first_slot: jax.Array,
         cross: Cross | None,
         kept: Sequence[int],
+        skipped: jax.Array | None,
     ) -> Passed:
         written, inputs = [], {}
+        flags = [None] * len(self) if skipped is None else skipped
         for index, (block, view, cached) in enumerate(zip(self, views, layers, strict=True)):
             inputs[index] = x
             source = None if cross is None else (cross[0][index], cross[1])
-            x, cached = block(x, view, cached, first_slot, source)
+            x, cached = block(x, view, cached, first_slot, source, skipped=flags[index])
             written.append(cached)
         return x, tuple(written), {index: inputs[index] for index in kept}
 
@@ -143,6 +165,7 @@ class Stacked(nnx.Module):
         first_slot: jax.Array,
         cross: Cross | None,
         kept: Sequence[int],
+        skipped: jax.Array | None,
     ) -> Passed:
         distinct = {id(view): view for view in views}  # A window in some layers makes two.
         choices = jnp.array([list(distinct).index(id(view)) for view in views])
@@ -152,7 +175,8 @@ class Stacked(nnx.Module):
             view = jax.tree.map(lambda *of: lax.select_n(choices[layer], *of), *distinct.values())
             source = None if cross is None else (_of_layer(cross[0][0], layer), cross[1])
             inputs = {index: jnp.where(layer == index, x, old) for index, old in inputs.items()}
-            x, cached = _of_layer(self.all, layer)(x, view, cached, first_slot, source, layer)
+            block, flags = _of_layer((self.all, skipped), layer)
+            x, cached = block(x, view, cached, first_slot, source, layer, flags)
             return x, (cached,), inputs
 
         with jax.named_scope("layers"):

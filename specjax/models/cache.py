@@ -12,7 +12,7 @@ from flax import struct
 
 from specjax.core import rows
 from specjax.core.records import Tokens, Tree
-from specjax.kernels.store import KeysValues
+from specjax.kernels.store import KeysValues, native_move, xla_move
 
 
 class Placement(struct.PyTreeNode):
@@ -57,15 +57,9 @@ class Cache(struct.PyTreeNode):
         mask = sees & tokens.mask[:, :, None]
         return Placement(first_slot, length + depth, length + key_depth, mask)
 
-    def commit(self, count: jax.Array, path: jax.Array | None) -> Self:
+    def commit(self, count: jax.Array, path: jax.Array | None, native: bool = False) -> Self:
         layers = self.layers
         if path is not None:  # Move the path's entries to the front of the block.
-            batch, length = jnp.arange(len(path))[:, None], self.length[:, None]
-            old, new = length + path, length + jnp.arange(path.shape[1])
-            layers = jax.tree.map(
-                lambda buffer: buffer.at[..., batch, :, new, :].set(
-                    buffer[..., batch, :, old, :], mode="drop"
-                ),
-                layers,
-            )
+            move = native_move if native else xla_move
+            layers = tuple(move(cached, self.length, path, count) for cached in layers)
         return self.replace(layers=layers, length=self.length + count)

@@ -10,6 +10,7 @@ from jax import lax
 
 from specjax.core.records import Output, Prefill, Tokens, Tree
 from specjax.errors import InputError
+from specjax.kernels.matmul import is_packed
 from specjax.models.attention import Attention, View
 from specjax.models.blocks import Block, Stacked, Unrolled
 from specjax.models.cache import Cache, Placement, Source
@@ -64,7 +65,9 @@ class Transformer(nnx.Module):
         offset: jax.Array | int = 0,
         tree: Tree | None = None,
         hidden_layers: tuple[int, ...] = (),
+        skipped: jax.Array | None = None,
     ) -> tuple[Output, Cache]:
+        """`skipped` [layers, 3] flags `SUBLAYERS` to leave out. A constant costs no branch."""
         placement = cache.place(tokens, offset, tree)
         x = self._embed(tokens, placement.positions)
         cross = None
@@ -74,7 +77,7 @@ class Transformer(nnx.Module):
         wanted = [range(depth + 1)[layer] for layer in hidden_layers]
         kept = [layer for layer in wanted if layer < depth]
         x, layers, states = self.blocks.decode(
-            x, self._views(placement), cache.layers, placement.first_slot, cross, kept
+            x, self._views(placement), cache.layers, placement.first_slot, cross, kept, skipped
         )
         states[depth] = self._head_input(x)
         # Gathered whole, once: every device of a row then samples alike, with no more traffic.
@@ -83,7 +86,7 @@ class Transformer(nnx.Module):
         return Output(logits, tuple(states[i] for i in wanted)), cache.replace(layers=layers)
 
     def commit(self, cache: Cache, count: jax.Array, path: jax.Array | None = None) -> Cache:
-        return cache.commit(count, path)
+        return cache.commit(count, path, native=is_packed(self.head.weight.get_value()))
 
     def first_layers(self, count: int) -> Self:
         """A shallower decoder that shares this one's weights, as a draft."""

@@ -49,7 +49,7 @@ class Topology:
         if name not in CHIPS:
             raise InputError(
                 f"unknown topology {text!r}; write it like v4:2x2x4 or h100:8, with one of "
-                f"{', '.join(CHIPS)}"
+                f"{', '.join(CHIPS)}. A TPU's shape counts chips: gcloud's v4-32 is v4:2x2x4"
             )
         count = CHIPS[name].dimensions or 1
         shape = shape or "x".join("1" * count)
@@ -73,11 +73,14 @@ class Topology:
     def is_tpu(self) -> bool:
         return self.chip.dimensions > 0
 
+    @property
+    def on_one_host(self) -> int:
+        return 4 if self.chip.dimensions == 3 else 8
+
     def mesh_shape(self, mesh: str) -> tuple[int, int]:
         """Refuses what `make_mesh` would on the hardware itself."""
         shape = parse_mesh(mesh, self.size)
-        on_one_host = 4 if self.chip.dimensions == 3 else 8
-        if self.size > on_one_host and math.prod(shape) != self.size:
+        if self.size > self.on_one_host and math.prod(shape) != self.size:
             raise InputError(
                 f"{self} has several hosts, so the mesh must take all {self.size} devices"
             )

@@ -14,17 +14,20 @@ from specjax.checkpoints import open_checkpoint
 from specjax.checkpoints.checkpoint import check_dtype, declare_model
 from specjax.checkpoints.fill import bytes_per_device
 from specjax.core import Verifier, theory
-from specjax.drafters import ModelDrafter
+from specjax.drafters import ChainDrafter
 from specjax.engine import Engine
 from specjax.engine.encoding import room_for_output
 from specjax.engine.engine import MAX_BATCH_SIZE
-from specjax.engine.loading import MAX_K, verifier_named
+from specjax.engine.factories import verifier_named
+from specjax.engine.loading import draft_name
 from specjax.engine.meshes import make_mesh, partitionings, replicates_draft
+from specjax.engine.method import MAX_K, Method
 from specjax.engine.packing import Shape, shape_for
 from specjax.engine.request import check_whole
 from specjax.errors import InputError
 from specjax.locations import Location
-from specjax.models import T5Config
+from specjax.models import Config, T5Config
+from specjax.models.partitioning import ways
 from specjax.planning import compiled
 from specjax.planning.hardware import GPU_MEMORY_SHARE, Topology
 from specjax.planning.published import measured_for
@@ -73,20 +76,25 @@ def plan(
     topology: str,
     mesh: str | None = None,
     draft_sharding: str = "auto",
-    k: int = defaults.K,
+    k: int | None = None,
     alpha: float = defaults.PLANNED_ALPHA,
-    verifier: str | Verifier = "token",
+    verifier: str | Verifier = "auto",
     dtype: str = "bfloat16",
     batch_size: int = 1,
     prompt_tokens: int = defaults.PLANNED_PROMPT_TOKENS,
     max_new_tokens: int = defaults.MAX_NEW_TOKENS,
 ) -> Plan:
     """Reads no weights. By default the model is split over all of the topology's devices."""
-    check_whole("k", k, 0, MAX_K)
+    method, k = Method(draft_name(draft), k), defaults.K if k is None else k
+    if method.copies_first or method.kind not in ("none", "model"):
+        raise InputError(
+            f"plan estimates chains from a draft model, not {draft}; to see whether another method "
+            "fits, use the experiment runner's --plan"
+        )
     check_whole("batch_size", batch_size, 1, MAX_BATCH_SIZE)
     if not 0 <= alpha <= 1:
         raise InputError(f"alpha must be from 0 to 1, not {alpha}")
-    hardware, verifier = Topology.parse(topology), verifier_named(verifier)
+    hardware, rule = Topology.parse(topology), verifier_named(verifier)
     data, model = hardware.mesh_shape(mesh or f"model={hardware.size}")
     names = [target] if draft is None or draft == "none" or not k else [target, draft]
     checkpoints = [open_checkpoint(name) for name in names]
@@ -98,7 +106,8 @@ def plan(
     check_whole("max_new_tokens", max_new_tokens, 1, room)
     shape = shape_for(batch_size, prompt_tokens, max_new_tokens, batch_size, data)
 
-    replicated = replicates_draft(draft_sharding, configs[-1], dtype)
+    _warn_of_limits(hardware, model, configs)
+    replicated = replicates_draft(draft_sharding, configs[-1], dtype) or model == 1
     splits = zip(configs, (model, 1 if replicated else model), strict=False)
     rooflines = [Roofline(config, dtype, devices) for config, devices in splits]
     keys = prompt_tokens + max_new_tokens // 2  # Halfway through the output.
@@ -125,9 +134,29 @@ def plan(
     devices = hardware.devices()
     layouts = partitionings(make_mesh(result.mesh, devices), configs, dtype, draft_sharding)
     models = [declare_model(c, dtype, p) for c, p in zip(configs, layouts, strict=True)]
-    drafter = ModelDrafter(models[1], k, models[0].vocab_size) if k else None
+    drafter = ChainDrafter.of(models[1], k, models[0].vocab_size) if k else None
     result = dataclasses.replace(result, device_bytes=devices[0].device_memory_bytes_limit)
-    return _compile(result, Engine(models[0], drafter, verifier=verifier), shape)
+    return _compile(result, Engine(models[0], drafter, verifier=rule), shape)
+
+
+def _warn_of_limits(hardware: Topology, devices: int, configs: Sequence[Config]) -> None:
+    """`devices` share one copy of the model."""
+    target, draft = configs[0], configs[-1]
+    if not hardware.is_tpu and devices > hardware.on_one_host:
+        logger.warning(
+            "The estimates take all %d GPUs to be linked as in one machine; a network is slower",
+            devices,
+        )
+    if (parts := ways(target.heads, devices)) < devices:
+        logger.warning(
+            "%d devices split the target's %d heads only %d ways", devices, target.heads, parts
+        )
+    if not math.isclose(target.vocab_size, draft.vocab_size, rel_tol=0.02):
+        logger.warning(
+            "The vocabularies have %d and %d ids, so the tokenizers differ, and alpha may be low",
+            target.vocab_size,
+            draft.vocab_size,
+        )
 
 
 def _compile(estimated: Plan, engine: Engine, shape: Shape) -> Plan:

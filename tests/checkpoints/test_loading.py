@@ -206,7 +206,7 @@ def test_tokenizers_must_agree_but_vocabularies_may_be_padded(tmp_path):
     engine = specjax.load(
         target, save(tmp_path / "padded", wider, "abc", vocab_size=24), dtype="float32"
     )
-    assert engine.drafter.model.vocab_size == 24
+    assert engine.drafter.predictor.model.vocab_size == 24
     with pytest.raises(InputError, match="no chat template"):
         engine.generate("a", chat=True)
     with pytest.raises(InputError, match=r"tokenizers of .* differ \(id 1 is 'b' in one and 'c'"):
@@ -224,7 +224,7 @@ def test_a_named_tokenizer_file_is_the_one_used_and_hides_no_mismatch(tmp_path):
 def test_a_folders_own_tokenizer_file_brings_its_chat_template(tmp_path):
     (save(tmp_path, words="abc") / "chat_template.jinja").write_text("c")
     engine = specjax.load(tmp_path, tokenizer=tmp_path / "tokenizer.json", dtype="float32")
-    specjax.save_model(engine.target, tmp_path / "saved", engine.tokenizer)
+    engine.save(tmp_path / "saved")
     for one in (engine, specjax.load(tmp_path / "saved", dtype="float32")):
         assert one.tokenizer.encode_chat([{"role": "user", "content": "a"}]) == [2]
 

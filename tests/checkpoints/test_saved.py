@@ -22,12 +22,12 @@ def test_a_saved_model_opens_whole_here_and_in_orbax(tmp_path):
     restored = ocp.StandardCheckpointer().restore(tmp_path / "weights")
     np.testing.assert_array_equal(restored["head.weight"], model.head.weight.get_value())
     with pytest.raises(InputError, match="not empty"):
-        save_model(model, tmp_path)
+        save_model(model, tmp_path, None, [])
 
 
 @pytest.mark.usefixtures("library")
 def test_packed_weights_are_saved_plain(tmp_path):
-    save_model(tiny("gpt2", "bfloat16", "native"), tmp_path)
+    save_model(tiny("gpt2", "bfloat16", "native"), tmp_path, None, [])
     assert same_weights(load_model(tmp_path, kernel="xla"), tiny("gpt2", "bfloat16", "xla"))
 
 
@@ -45,7 +45,7 @@ def test_a_model_saved_on_one_mesh_opens_on_any(tmp_path):
 
 
 def test_a_later_format_and_a_missing_array_are_refused(tmp_path):
-    save_model(tiny("llama"), tmp_path)
+    save_model(tiny("llama"), tmp_path, None, [])
     index = json.loads((tmp_path / "specjax.json").read_text())
     for changes, message in [
         ({"format_version": 2}, "format version 2; this specjax reads 1"),

@@ -177,6 +177,12 @@ def test_a_draft_of_the_wrong_shape_is_named():
         decode(scripted([1]), FixedDrafter(jnp.zeros((1, 3), int), jnp.array([3]), 4), [[0]], 4)
 
 
+def test_a_draft_ends_before_an_id_outside_the_vocabulary():
+    drafter = FixedDrafter(jnp.array([[9, 10, 9], [-1, 9, 9]]), jnp.array([3, 3]))
+    state = decode(scripted([9]), drafter, [[0], [0]], 2)
+    assert toys.rounds(state) == [Round(1, 1, False), Round(0, 0, False), Round(0, 0, False)]
+
+
 def test_the_whole_decode_is_one_program_with_no_host_call():
     target = random_toy(0)
     text = toys.jit_decode.lower(

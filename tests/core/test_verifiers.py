@@ -59,10 +59,21 @@ def test_the_uniform_at_its_boundaries():
     assert accepts(largest_u, equal, equal).all()
 
 
-def test_a_tree_is_refused_by_the_chain_rule():
-    draft = Draft(jnp.zeros(1, int), jnp.ones((1, 3)), 1, Tree(jnp.zeros(2), jnp.eye(2)))
-    with pytest.raises(ValueError, match="chains"):
-        verify_tokens(KEYS[0], draft, jnp.ones((2, 3)))
+@pytest.mark.parametrize(
+    ("tokens", "q", "accepted"),
+    [
+        ([2, 1], np.eye(3)[[2, 1]], [0.5, 0.2, 0.3]),  # Point masses: each with its own p.
+        ([2, 0], [Q, [0.4, 0.6, 0]], [0, 0.4, 0.6]),  # Without replacement; only 0 is left of p.
+        ([2, 2], [Q, Q], [0.6, 0.4, 0]),  # Independent: the same token is a second trial.
+    ],
+)
+def test_a_trees_children_are_tried_in_turn(tokens, q, accepted):
+    tree = jax.tree.map(lambda rows: rows[0], Tree.from_parents(jnp.array([[0, 0]]), 1))
+    draft = Draft(jnp.array(tokens), jnp.array(q, jnp.float32), 2, tree)
+    verdict = jax.jit(jax.vmap(verify_tokens, (0, None, None)))(KEYS, draft, jnp.array([P] * 3))
+    assert fit(np.bincount(verdict.path[:, 1], minlength=3), accepted) > 1e-3
+    assert (verdict.num_accepted == (verdict.path[:, 1] > 0)).all()
+    assert set(np.asarray(verdict.token)[verdict.num_accepted == 0]) <= {0}
 
 
 @pytest.mark.parametrize("size", [1, 2, 37])

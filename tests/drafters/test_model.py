@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from specjax.core import Tokens
+from specjax.core import Tokens, loop
 from tests import toys
 
 
@@ -9,7 +9,6 @@ def test_a_smaller_vocabulary_gets_no_mass_on_the_ids_that_it_lacks():
     target = toys.constant(np.zeros(6))
     drafter = toys.drafting(toys.constant(np.zeros(4)), 1, target)
     state = toys.jit_start(target, drafter, *toys.inputs([[5]], 4, temperature=1.0), 4)
-    propose = jax.jit(type(drafter).propose)
-    draft, _ = propose(drafter, state.drafter_state, state.keys, state.history, state.sampling)
+    draft, _ = jax.jit(loop.propose)(target, drafter, state)
     assert draft.probs[0, 0].tolist() == [0.25, 0.25, 0.25, 0.25, 0, 0]
-    assert drafter._readable(Tokens.of([[3, 4, 5]])).ids.tolist() == [[3, 0, 0]]
+    assert drafter.predictor.vocabulary.spell(Tokens.of([[3, 4, 5]])).ids.tolist() == [[3, 0, 0]]

@@ -35,7 +35,7 @@ def test_one_walk_gives_each_drafters_overlap_at_each_lenience_in_the_prompts_or
         for at, row in enumerate(found):
             p, *qs = (
                 toys.reference_probs(model.logits_after([1, *output[:at]]))
-                for model in (target, *(drafter.model for drafter in drafters))
+                for model in (target, *(drafter.predictor.model for drafter in drafters))
             )
             expected = [[np.minimum(p / by, q).sum() for by in (1, 0.5)] for q in qs]
             np.testing.assert_allclose(row, expected, atol=1e-5)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax.core import Tokens
+from specjax.core import Tokens, loop
 from tests import toys
 from tests.toys import drafting, outputs, perturbed, teacher_forced, tiny, variant
 
@@ -60,11 +60,9 @@ def test_after_every_accepted_count_the_draft_continues_as_if_it_had_no_cache():
     accepted = np.asarray(state.output.length) - 1
     assert set(accepted) == set(range(K + 1))
     assert (state.cache.length == 10 + accepted).all()
-    own = state.drafter_state
-    assert (own.cache.length + own.unread.length - 1 == 10 + accepted).all()
+    assert (state.drafter_state.cache.length == 10 + np.minimum(accepted, K - 1)).all()
 
-    propose = jax.jit(type(drafter).propose)
-    proposed, _ = propose(drafter, own, state.keys, state.history, state.sampling)
+    proposed, _ = jax.jit(loop.propose)(target, drafter, state)
     fresh = teacher_forced(draft, state.history.tokens, Tokens.of([[0]] * 32))
     np.testing.assert_allclose(proposed.probs[:, 0], jax.nn.softmax(fresh[:, 0]), atol=1e-5)
 

@@ -44,8 +44,8 @@ scaling = pytest.mark.scaling
 def test_tokens_equal_those_of_one_device(tmp_path, family, mesh, draft_sharding):
     target = variant(family, **CHANGES[family])
     alone = Engine(target, drafting(perturbed(target), 3), ByteTokenizer(), batch_size=5)
-    specjax.save_model(target, tmp_path / "target", alone.tokenizer)
-    specjax.save_model(alone.drafter.model, tmp_path / "draft", alone.tokenizer)
+    specjax.save_model(target, tmp_path / "target", alone.tokenizer, [])
+    specjax.save_model(alone.drafter.predictor.model, tmp_path / "draft", alone.tokenizer, [])
     options = {"mesh": mesh, "draft_sharding": draft_sharding, "dtype": "float32", "batch_size": 5}
     sharded = specjax.load(tmp_path / "target", tmp_path / "draft", k=3, **options)
 

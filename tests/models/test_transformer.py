@@ -56,7 +56,7 @@ class HiddenStateFan(struct.PyTreeNode):
     def init(self, prompt, target, room):
         return rows.take(target.hidden[0], prompt.length - 2)
 
-    def propose(self, state, keys, history, sampling):
+    def propose(self, state, turn):
         tokens = jax.lax.top_k(self.head(state), self.size + 1)[1][:, 1:]
         tree = Tree.from_parents(jnp.zeros_like(tokens))
         probs = jax.nn.one_hot(tokens, self.head.outputs)

@@ -11,9 +11,10 @@ import jax
 import pytest
 
 import specjax
-from specjax import Engine, ModelDrafter
+from specjax import Engine
 from specjax.checkpoints.checkpoint import declare_model
 from specjax.checkpoints.fill import bytes_per_device
+from specjax.drafters import ChainDrafter
 from specjax.engine.meshes import make_mesh, partitionings
 from specjax.engine.packing import Shape
 from specjax.models import SHAPES
@@ -41,7 +42,7 @@ def test_the_loop_fits_and_moves_no_more_than_it_must(pair, topology, mesh, batc
     devices, configs = Topology.parse(topology).devices(), [SHAPES[name] for name in pair]
     layouts = partitionings(make_mesh(mesh, devices), configs, "bfloat16", "auto")
     target, draft = (declare_model(c, "bfloat16", p) for c, p in zip(configs, layouts, strict=True))
-    engine = Engine(target, ModelDrafter(draft, K, target.vocab_size))
+    engine = Engine(target, ChainDrafter.of(draft, K, target.vocab_size))
     start, run, state = engine.programs.compile(Shape(batch, 512, 128))
     needed = bytes_per_device((target, draft)) + compiled.memory_beside_weights(start, run)
     assert needed < devices[0].device_memory_bytes_limit

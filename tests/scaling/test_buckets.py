@@ -50,7 +50,7 @@ def test_t5x_and_its_vocabulary(objects, tmp_path, layout):
 
 
 def test_a_saved_model(objects):
-    specjax.save_model(tiny("llama"), "gs://bucket/saved")
+    specjax.save_model(tiny("llama"), "gs://bucket/saved", None, [])
     assert "saved/specjax.json" in objects
     assert same_weights(load_model("gs://bucket/saved", "float32"), tiny("llama"))
 

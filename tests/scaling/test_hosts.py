@@ -31,7 +31,7 @@ def on_both(environments, *commands):
 def test_tokens_equal_those_of_one_device(tmp_path, host_environments, family, mesh):
     target = tiny(family)
     alone = Engine(target, drafting(perturbed(target), 3), ByteTokenizer(), (1,))
-    specjax.save_model(alone.drafter.model, tmp_path / "draft", alone.tokenizer)
+    specjax.save_model(alone.drafter.predictor.model, tmp_path / "draft", alone.tokenizer, [])
     # A stop string that the last row, on the second host, is known to produce.
     stop = next(c for c in alone.generate(RAGGED[-1]).text[3:] if c.isascii())
     requests = [specjax.Request(r.prompt, r.settings.replace(stop=[stop])) for r in RAGGED]
@@ -60,7 +60,7 @@ def test_each_host_saves_its_part_and_hosts_that_disagree_stop(tmp_path, host_en
         "import sys, specjax\n"
         "with specjax.cluster.as_command():\n"
         "    engine = specjax.load('random:llama-tiny', mesh='model=2', dtype='float32')\n"
-        "    specjax.save_model(engine.target, sys.argv[1])\n"
+        "    engine.save(sys.argv[1])\n"
         "    engine.generate(sys.argv[2])"
     )
     results = on_both(host_environments(1), *(["-c", script, tmp_path, text] for text in "ab"))

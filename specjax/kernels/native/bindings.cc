@@ -43,7 +43,7 @@ ffi::Error RowsImpl(BF16 packed, ffi::Buffer<ffi::S32> rows, ffi::Result<F32> ou
   return ffi::Error::Success();
 }
 
-// For this and the next, Python has checked the shapes. An empty bias stands for none.
+// For this and the next two, Python has checked the shapes. An empty bias stands for none.
 ffi::Error AttendImpl(F32 queries, BF16 keys, BF16 values, ffi::Buffer<ffi::PRED> mask, F32 bias,
                       ffi::Result<F32> out) {
   const auto q = queries.dimensions(), k = keys.dimensions();
@@ -56,13 +56,23 @@ ffi::Error AttendImpl(F32 queries, BF16 keys, BF16 values, ffi::Buffer<ffi::PRED
   return ffi::Error::Success();
 }
 
-// The results share their memory with the first two arguments.
+// In these two, the results share their memory with the first two arguments.
 ffi::Error StoreImpl(BF16, BF16, F32 new_keys, F32 new_values, ffi::Buffer<ffi::S32> first,
                      ffi::Result<BF16> keys, ffi::Result<BF16> values) {
   const auto k = keys->dimensions();
   StoreEntries({k[0], k[1], k[2], k[3]}, new_keys.dimensions()[1], first.typed_data(),
                new_keys.typed_data(), new_values.typed_data(), keys->typed_data(),
                values->typed_data());
+  return ffi::Error::Success();
+}
+
+ffi::Error MoveImpl(BF16, BF16, ffi::Buffer<ffi::S32> first, ffi::Buffer<ffi::S32> path,
+                    ffi::Buffer<ffi::S32> count, ffi::Result<BF16> keys, ffi::Result<BF16> values) {
+  const auto k = keys->dimensions();
+  for (Bf16* buffer : {keys->typed_data(), values->typed_data()}) {
+    MoveEntries({k[0], k[1], k[2], k[3]}, first.typed_data(), path.typed_data(),
+                path.dimensions()[1], count.typed_data(), buffer);
+  }
   return ffi::Error::Success();
 }
 
@@ -82,6 +92,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SpecjaxStore, StoreImpl,
     ffi::Ffi::Bind().Arg<BF16>().Arg<BF16>().Arg<F32>().Arg<F32>().Arg<ffi::Buffer<ffi::S32>>()
         .Ret<BF16>().Ret<BF16>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    SpecjaxMove, MoveImpl,
+    ffi::Ffi::Bind().Arg<BF16>().Arg<BF16>().Arg<ffi::Buffer<ffi::S32>>()
+        .Arg<ffi::Buffer<ffi::S32>>().Arg<ffi::Buffer<ffi::S32>>().Ret<BF16>().Ret<BF16>());
 
 extern "C" {
 

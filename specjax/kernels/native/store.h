@@ -1,4 +1,4 @@
-// Writes new keys and values into a bfloat16 cache, in place. The rules are in store.py.
+// Writes and moves keys and values in a bfloat16 cache, in place. The rules are in store.py.
 #pragma once
 
 #include <cmath>
@@ -25,6 +25,20 @@ inline void StoreEntries(const CacheShape& cache, int64_t count, const int32_t* 
       const bool finite = std::fabs(value) < INFINITY;
       keys[to + i] = Narrow(finite ? key : NAN);
       values[to + i] = Narrow(finite ? value : 0.0f);
+    }
+  }
+}
+
+// `path` is [batch][width]. It rises, so no entry is overwritten before it has been moved.
+inline void MoveEntries(const CacheShape& cache, const int32_t* first, const int32_t* path,
+                        int64_t width, const int32_t* count, Bf16* buffer) {
+  for (int64_t head = 0; head < cache.batch * cache.heads; ++head) {
+    const int64_t row = head / cache.heads;
+    Bf16* const slots = buffer + head * cache.slots * cache.size;
+    for (int64_t i = 0; i < width && i < count[row]; ++i) {
+      const int64_t to = first[row] + i, from = int64_t{first[row]} + path[row * width + i];
+      if (to < 0 || from <= to || from >= cache.slots) continue;
+      std::memcpy(slots + to * cache.size, slots + from * cache.size, cache.size * sizeof(Bf16));
     }
   }
 }

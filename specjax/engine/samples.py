@@ -1,13 +1,6 @@
-"""Prompts to measure with when the caller has none."""
+"""Prompts for when the caller has none."""
 
-import logging
 from collections.abc import Sequence
-
-from specjax.engine import Engine, Request, Settings
-from specjax.engine.request import Prompt, as_requests
-from specjax.errors import InputError
-
-logger = logging.getLogger(__name__)
 
 SENTENCES = (
     "The city council has decided to repair the old bridge before the winter.",
@@ -41,21 +34,7 @@ OPENINGS = (
 )
 
 
-def sample_prompts(engine: Engine, chat: bool = False) -> Sequence[Prompt]:
-    if engine.tokenizer is None:
-        raise InputError("the built-in prompts need a tokenizer; name one, or give token ids")
-    if engine.target.is_encoder_decoder:
+def sample_prompts(is_encoder_decoder: bool, chat: bool = False) -> Sequence[str]:
+    if is_encoder_decoder:
         return [f"translate English to German: {sentence}" for sentence in SENTENCES]
     return INSTRUCTIONS if chat else OPENINGS
-
-
-def requests_or_samples(
-    engine: Engine, prompts: Sequence[Prompt | Request] | None, settings: Settings
-) -> list[Request]:
-    if engine.drafter is None:
-        logger.warning("There is no draft, so plain decoding is compared with itself")
-    prompts = [prompts] if isinstance(prompts, str | Request) else prompts
-    requests = as_requests(prompts or sample_prompts(engine, settings.chat), settings)
-    if not any(request.settings.max_new_tokens for request in requests):
-        raise InputError("there is nothing to measure when max_new_tokens is 0")
-    return requests

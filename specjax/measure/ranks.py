@@ -1,0 +1,64 @@
+"""How often the target takes a draft's first guess, its second, and so on: a fixed tree's rates."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from specjax.core import Draft, Outcome, Prefill, Tokens, Turn
+from specjax.drafters import FixedTreeDrafter, RecycleDrafter, TreeShape
+from specjax.engine import Engine, Request, Settings
+from specjax.engine.engine import rounds_per_call
+from specjax.engine.request import Prompt, check_whole
+from specjax.errors import InputError
+from specjax.measure.requests import requests_or_samples
+
+
+class _Counting(struct.PyTreeNode):
+    """Counts, in each row, the rounds that went through each child of the root; 0 is for none."""
+
+    fan: FixedTreeDrafter | RecycleDrafter
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("size", "hidden_layers", "verifier"):
+            raise AttributeError(name)
+        return getattr(self.fan, name)
+
+    def init(self, prompt: Tokens, target: Prefill, room: int) -> tuple:
+        return self.fan.init(prompt, target, room), jnp.zeros((len(prompt.ids), self.size + 1))
+
+    def propose(self, state: tuple, turn: Turn) -> tuple[Draft, tuple]:
+        draft, own = self.fan.propose(state[0], turn)
+        return draft, (own, state[1])
+
+    def update(self, state: tuple, outcome: Outcome) -> tuple:
+        taken = jax.nn.one_hot(outcome.path[:, 1], self.size + 1) * outcome.emitted.mask[:, :1]
+        return self.fan.update(state[0], outcome), state[1] + taken
+
+
+def acceptance_by_rank(
+    engine: Engine,
+    prompts: Sequence[Prompt | Request] | None = None,
+    *,
+    ranks: int = 8,
+    **settings: Any,
+) -> list[float]:
+    """For `tree_rates`. It decodes with trees of one level, from the engine's own draft."""
+    check_whole("ranks", ranks, 1, 64)
+    drafter: Any = engine.replace().drafter
+    shape = TreeShape((0,) * ranks)
+    if isinstance(drafter, RecycleDrafter) and ranks <= drafter.table.shape[1]:
+        fan: Any = drafter.replace(shape=shape)
+    elif hasattr(drafter, "predictor"):
+        fan = FixedTreeDrafter(drafter.predictor, shape)
+    else:
+        raise InputError("rates by rank need a draft model, skip, or recycle with that many ranks")
+    rows = engine.encode(requests_or_samples(engine, prompts, Settings().replace(**settings)))
+    engine, counts = engine.replace(drafter=_Counting(fan), verifier=None), jnp.zeros(ranks + 1)
+    for some in engine.batches(rows):
+        batch = engine.begin(some)
+        batch.finish(rounds_per_call(some))
+        counts += batch.state.drafter_state[1].sum(0)
+    return (counts[1:] / counts.sum()).tolist()

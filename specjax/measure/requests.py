@@ -1,0 +1,26 @@
+"""The requests that a measurement runs on."""
+
+import logging
+from collections.abc import Sequence
+
+from specjax.engine import Engine, Request, Settings
+from specjax.engine.request import Prompt, as_requests
+from specjax.engine.samples import sample_prompts
+from specjax.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+def requests_or_samples(
+    engine: Engine, prompts: Sequence[Prompt | Request] | None, settings: Settings
+) -> list[Request]:
+    if engine.drafter is None:
+        logger.warning("There is no draft, so plain decoding is compared with itself")
+    if not prompts and engine.tokenizer is None:
+        raise InputError("the built-in prompts need a tokenizer; name one, or give token ids")
+    prompts = [prompts] if isinstance(prompts, str | Request) else prompts
+    samples = sample_prompts(engine.target.is_encoder_decoder, settings.chat)
+    requests = as_requests(prompts or samples, settings)
+    if not any(request.settings.max_new_tokens for request in requests):
+        raise InputError("there is nothing to measure when max_new_tokens is 0")
+    return requests

@@ -1,0 +1,63 @@
+"""Every method, as the options that select it. A draft model is the target's first layer."""
+
+from specjax.core.verifiers import VERIFIERS
+from specjax.drafters import ChainDrafter, Intersection, ModelPredictor, fit_ngram
+from specjax.engine.method import Method
+from specjax.testing import Contract
+
+
+def by_options(draft, **options):
+    return lambda target: Method(draft, **options).drafter(target, model=target.first_layers(1))
+
+
+def other_tokenizer(target):
+    """The draft spells the target's "ab" as two tokens, cannot spell "?", and has a "c" too."""
+    ours, theirs = dict(enumerate(["a", "b", "ab", "?"])), dict(enumerate(["c", "b", "a"]))
+    vocabulary = Intersection.of(ours, theirs, target.vocab_size, start=[3])
+    return ChainDrafter(ModelPredictor(target.first_layers(1), vocabulary, 3), 3)
+
+
+def bigram(target):
+    start = 0 if target.is_encoder_decoder else None
+    return ChainDrafter.of(fit_ngram([[0, 1, 2, 3, 1, 1, 2]], 4, 2, start), 2, target.vocab_size)
+
+
+CHAIN = by_options("model", k=3)
+FIXED = by_options("model", k=3, tree=8, tree_shape="fixed", tree_rates=(0.5, 0.25, 0.15))
+DYNAMIC = by_options("model", k=3, tree=7)
+METHODS = {
+    "token": (CHAIN, "token"),
+    "block": (CHAIN, "block"),
+    "gumbel": (CHAIN, "gumbel"),
+    "adaptive": (by_options("model", k=4, confidence=0.3), None),
+    "adaptive-token": (by_options("model", k=4, confidence=0.3), "token"),
+    "fixed-tree": (FIXED, None),
+    "fixed-tree-gumbel": (FIXED, "gumbel"),
+    "dynamic-tree": (DYNAMIC, None),
+    "dynamic-tree-token": (by_options("model", k=3, tree=7, confidence=0.1), "token"),
+    "trimmed": (by_options("model", k=2, draft_vocab=2), None),
+    "other-tokenizer": (other_tokenizer, None),
+    "bigram": (bigram, None),
+    "lookup": (by_options("lookup", k=4), None),
+    "lookup-block": (by_options("lookup", k=4), "block"),
+    "recycle": (by_options("recycle", k=3, tree=6), None),
+    "skip": (by_options("skip:0m,1ac", k=3), None),
+    "skip-tree": (by_options("skip:1-", k=2, tree=4), None),
+    "lookup+model": (by_options("lookup+model", k=2), None),
+    "lookup+tree": (by_options("lookup+model", k=2, tree=4, tree_shape="fixed"), None),
+    "lookup+recycle": (by_options("lookup+recycle", k=2, tree=4), "token"),
+}
+
+
+def contract_of(name, family):
+    make_drafter, verifier = METHODS[name]
+    return Contract(make_drafter, VERIFIERS.get(verifier), family)
+
+
+def keeps_the_contract(name, family, mesh=None):
+    contract = contract_of(name, family)
+    contract.check(mesh)
+    rounds = [one for done in contract.greedy_equals_plain() for one in done.by_round]
+    # Or the clauses would hold for want of anything to get wrong.
+    assert any(one.accepted > 1 for one in rounds)
+    assert any(one.rejected for one in rounds)

@@ -1,0 +1,71 @@
+"""Each method meets one family here, and the others and a mesh among the slow tests."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import struct
+
+from specjax.core import Draft, verify_tokens
+from specjax.testing import FAMILIES, BrokenContractError, Contract
+from tests import toys
+from tests.contract.methods import CHAIN, METHODS, keeps_the_contract
+
+QUICK = ("block", "adaptive", "fixed-tree", "dynamic-tree", "other-tokenizer", "skip", "recycle")
+QUICK += ("lookup+model",)
+
+
+def cases():
+    for index, name in enumerate(METHODS):
+        first, second, third = (FAMILIES[(index + turn) % 3] for turn in range(3))
+        yield pytest.param(name, first, None, marks=() if name in QUICK else pytest.mark.slow)
+        yield pytest.param(name, second, None, marks=pytest.mark.slow)
+        yield pytest.param(name, third, "data=2,model=2", marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("name", "family", "mesh"), list(cases()))
+def test_every_method_keeps_the_contract(name, family, mesh):
+    keeps_the_contract(name, family, mesh)
+
+
+class Faulty(struct.PyTreeNode):
+    inner: object
+    spoil: object = struct.field(pytree_node=False)
+    size, hidden_layers = 3, ()
+
+    def init(self, prompt, target, room):
+        return self.inner.init(prompt, target, room)
+
+    def propose(self, state, turn):
+        draft, state = self.inner.propose(state, turn)
+        return self.spoil(draft), state
+
+    def update(self, state, outcome):
+        return self.inner.update(state, outcome)
+
+
+def drop_unlikely_tokens(draft):
+    own = jnp.take_along_axis(draft.probs, draft.tokens[..., None], -1)[..., 0]
+    return draft.replace(length=jnp.cumprod(own > 0.3, axis=1).sum(1))
+
+
+def copy_the_first_row(draft):
+    return Draft(jnp.broadcast_to(draft.tokens[0], draft.tokens.shape), None, draft.length)
+
+
+def take_the_argmax(draft):
+    return draft.replace(tokens=jnp.argmax(draft.probs, -1))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "verifier", "fault"),
+    [
+        (drop_unlikely_tokens, verify_tokens, "do not follow the target"),
+        pytest.param(take_the_argmax, None, "do not follow the target", marks=pytest.mark.slow),
+        pytest.param(copy_the_first_row, None, "depend", marks=pytest.mark.slow),
+        pytest.param(jax.jit(lambda x: x), toys.accept_all, "differs", marks=pytest.mark.slow),
+        pytest.param(jax.jit(lambda x: x), toys.redraw_from_p, "follow", marks=pytest.mark.slow),
+    ],
+)
+def test_a_faulty_method_breaks_it(spoil, verifier, fault):
+    with pytest.raises(BrokenContractError, match=fault):
+        Contract(lambda target: Faulty(CHAIN(target), spoil), verifier).check()

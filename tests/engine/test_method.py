@@ -1,0 +1,106 @@
+"""From options to a drafter and a verifier; and a user's own, by name."""
+
+import sys
+
+import pytest
+
+import specjax
+from specjax import InputError, core, drafters
+from specjax.core.protocols import depth_of
+
+TINY = "random:llama-tiny"
+OWN = """
+from specjax import core, drafters
+
+def copier(k=2):
+    return drafters.LookupDrafter(k)
+
+def shallow(target):
+    return drafters.ChainDrafter.of(target.first_layers(1), 2, target.vocab_size)
+
+def needy(size): ...
+
+def rule():
+    return core.verify_block
+
+class Plain:
+    size, hidden_layers, init, propose, update = 1, (), None, None, None
+"""
+
+
+@pytest.fixture
+def own_module(tmp_path, monkeypatch):
+    (tmp_path / "own_methods.py").write_text(OWN)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.delitem(sys.modules, "own_methods", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("draft", "options", "kind", "size", "depth"),
+    [
+        (TINY, {}, drafters.ChainDrafter, 3, 3),
+        (TINY, {"tree": 16}, drafters.DynamicTreeDrafter, 16, 4),
+        (TINY, {"tree": 2, "k": 5}, drafters.DynamicTreeDrafter, 2, 2),
+        (TINY, {"tree": 9, "k": 3, "tree_shape": "fixed"}, drafters.FixedTreeDrafter, 9, 3),
+        ("lookup", {}, drafters.LookupDrafter, 10, 10),
+        ("recycle", {"tree": 20, "k": 2}, drafters.RecycleDrafter, 20, 2),
+        ("skip:1-", {"k": 2}, drafters.ChainDrafter, 2, 2),
+        (f"lookup+{TINY}:1", {"tree": 12}, drafters.FallbackDrafter, 12, 10),
+        ("own_methods:copier", {}, drafters.LookupDrafter, 2, 2),
+        ("own_methods:copier", {"k": 7}, drafters.LookupDrafter, 7, 7),
+        ("lookup+own_methods:shallow", {}, drafters.FallbackDrafter, 10, 10),
+    ],
+)
+@pytest.mark.usefixtures("own_module")
+def test_what_the_options_give(draft, options, kind, size, depth):
+    drafter = specjax.load(TINY, draft, **options).drafter
+    assert (type(drafter), drafter.size, depth_of(drafter)) == (kind, size, depth)
+
+
+@pytest.mark.usefixtures("own_module")
+def test_a_verifier_or_its_factory_by_name():
+    for name in ("own_methods:rule", "specjax.core:verify_block", "block"):
+        assert specjax.load(TINY, "lookup", verifier=name).verifier is core.verify_block
+
+
+@pytest.mark.parametrize(
+    ("draft", "options", "message"),
+    [
+        (TINY, {"tree": 4, "verifier": "block"}, "not exact on a tree"),
+        ("recycle", {"verifier": "block"}, "not exact on a tree"),
+        (TINY, {"tree": 4, "tree_shape": "fixed", "confidence": 0.5}, "is not exact"),
+        (None, {"tree": 4}, "tree does nothing"),
+        ("lookup", {"confidence": 0.5}, "confidence does nothing"),
+        (TINY, {"tree_shape": "fixed"}, "tree_shape does nothing"),
+        (TINY, {"tree": 4, "tree_rates": [0.5]}, "tree_rates does nothing"),
+        ("recycle", {"tree_rates": [0.9, 0.2]}, "add up to at most 1"),
+        ("skip", {"draft_vocab": 9}, "draft_vocab does nothing"),
+        (TINY, {"draft_vocab_texts": ["a"]}, "without a draft_vocab"),
+        (TINY, {"tree": 257}, "from 0 to 256"),
+        (TINY, {"confidence": float("nan")}, "confidence must"),
+        ("lookup+", {}, "after the +"),
+        ("skip:2", {}, "0 to 1"),
+        ("absent.module:factory", {}, "cannot import"),
+        ("own_methods:absent", {}, "no function or class 'absent'"),
+        ("own_methods:needy", {}, "missing a required argument: 'size'"),
+        ("own_methods:shallow", {"k": 3}, "k is set, but"),
+        ("own_methods:rule", {}, "lacks size"),
+        ("own_methods:Plain", {}, "must give a pytree"),
+        (None, {"verifier": "own_methods:copier"}, "must be a verifier"),
+        (drafters.LookupDrafter(3), {}, "engine.replace"),
+    ],
+)
+@pytest.mark.usefixtures("own_module")
+def test_what_is_refused(draft, options, message):
+    with pytest.raises(InputError, match=message):
+        specjax.load(TINY, draft, **options)
+
+
+def test_a_folder_named_like_a_method_is_a_model_when_given_as_a_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    engine = specjax.load(TINY)
+    engine.save("lookup")
+    assert specjax.load("lookup").end_tokens == engine.end_tokens != ()
+    for draft in ("./lookup", tmp_path / "lookup"):
+        assert isinstance(specjax.load(TINY, draft).drafter, drafters.ChainDrafter)
