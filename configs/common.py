@@ -55,6 +55,7 @@ def draft(
         "intersect_tokenizers": False,
         "verifier": "",
         "warm_up": 0,
+        "warm_up_target": "",
     }
     return _with_defaults({"model": model, "ks": ks, "sampled_ks": sampled_ks, **defaults}, fields)
 
@@ -76,6 +77,7 @@ def study(
         "leniences": (),
         "simulated_alpha": 0.0,
         "unpredicted": False,
+        "shared_prefill": False,
     }
     return _with_defaults({"target": target, "drafts": drafts, "task": task, **defaults}, fields)
 

@@ -57,8 +57,13 @@ def _time(cell: Cell, materials: Materials, progress: Progress) -> tuple[list[Js
     rows = rows[: len(rows) - len(rows) % cell.batch_size]  # A part batch would be another size.
     timed = [(label, k) for label, d in study.drafts.items() for k in ks_of(d, cell.temperature)]
     engines = [materials.engine(*one).replace(batch_size=cell.batch_size) for one in timed]
-    share, predict = cell.batch_size / len(rows), not study.unpredicted
-    plain, results = compare(engines, rows, progress=lambda: progress(share), predict=predict)
+    plain, results = compare(
+        engines,
+        rows,
+        progress=lambda: progress(cell.batch_size / len(rows)),
+        predict=not study.unpredicted,
+        share_prefill=study.shared_prefill,
+    )
     categories = [example.category for example in materials.task(study.timed).examples]
     figures, outputs = [], [{"k": 0, **_output(c)} for c in plain.completions]
     for (label, _), (run, comparison) in zip(timed, results, strict=True):

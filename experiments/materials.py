@@ -1,21 +1,19 @@
 """The models and prompts of one study, each loaded when a cell first needs it."""
 
-import collections
 import functools
 from collections.abc import Iterator, Sequence
 
 from ml_collections import ConfigDict
 
 from experiments.models import Models
-from experiments.plan import model_of, settings_of
+from experiments.plan import NGRAM_ORDERS, model_of, settings_of
 from specjax import Engine, InputError
 from specjax.checkpoints.tokenizers import load_tokenizer
 from specjax.engine.encoding import Row
+from specjax.engine.engine import rounds_per_call
 from specjax.engine.loading import require_same_tokenizer
 from specjax.models import T5Config
 from specjax.tasks import Example, Task, load_seqio_task, load_task
-
-WARM_UP_BATCH_SIZE = 1  # Each row then starts from all that the ones before it have taught.
 
 
 class Materials:
@@ -29,10 +27,12 @@ class Materials:
         self.models = Models(config, study, self._training_texts)
         target = self.models.checkpoints[study.target]
         for draft in study.drafts.values():
-            if (
-                name := model_of(draft)
-            ) in self.models.checkpoints and not draft.intersect_tokenizers:
-                require_same_tokenizer(target, self.models.checkpoints[str(name)])
+            for name in (
+                None if draft.intersect_tokenizers else model_of(draft),
+                draft.warm_up_target,
+            ):
+                if name and name not in NGRAM_ORDERS:
+                    require_same_tokenizer(target, self.models.checkpoints[name])
         named = study.tokenizer and load_tokenizer(
             study.tokenizer, isinstance(target.config, T5Config)
         )
@@ -54,13 +54,18 @@ class Materials:
 
     def engine(self, label: str, k: int) -> Engine:
         """A drafter that remembers first decodes the examples that follow those measured."""
-        engine, count = self.models.engine(label, k), self.study.drafts[label].warm_up
-        if count:
-            rows = self.rows(self._measured + count, 0.0)[self._measured :]
-            rows.sort(key=lambda row: len(row.prompt))
-            engine = engine.replace(batch_size=WARM_UP_BATCH_SIZE)
-            collections.deque(engine.updates(rows, streaming=False), maxlen=0)
-        return engine.replace(batch_size=self.plain.batch_size)
+        engine, draft = self.models.engine(label, k), self.study.drafts[label]
+        if not draft.warm_up:
+            return engine
+        if not hasattr(engine.drafter, "remember"):
+            raise InputError(f"the draft {label!r} remembers nothing, so warm_up is of no use")
+        rows = self.rows(self._measured + draft.warm_up, 0.0)[self._measured :]
+        teacher = self.models.model(draft.warm_up_target or self.study.target)
+        # A row at a time, so that each starts from all that the ones before it have taught.
+        learner = engine.replace(target=teacher, batch_size=1)
+        for row in rows:
+            learner.begin([row], learner.shape_of(rows)).finish(rounds_per_call([row]))
+        return engine.replace(drafter=learner.programs.drafter)
 
     def rows(self, count: int, temperature: float, samples: int = 1) -> list[Row]:
         task = self.task(count)

@@ -29,9 +29,8 @@ class Models:
         self, config: ConfigDict, study: ConfigDict, training_texts: Callable[[], Iterable[str]]
     ) -> None:
         self._config, self._study, self._training_texts = config, study, training_texts
-        self.names = [
-            *dict.fromkeys([study.target, *filter(None, map(model_of, study.drafts.values()))])
-        ]
+        named = (name for d in study.drafts.values() for name in (model_of(d), d.warm_up_target))
+        self.names = [*dict.fromkeys([study.target, *filter(None, named)])]
         self.checkpoints = {n: self._open(n) for n in self.names if n not in NGRAM_ORDERS}
         opened = list(self.checkpoints.values())
         check_dtype(config.dtype, opened)
@@ -132,5 +131,8 @@ SHAPE_OF = {
         for size in ("small", "base", "large", "xl", "xxl")
     },
     "meta-llama/Llama-3.1-70B": "random:llama-70b",
+    "meta-llama/Llama-3.1-8B-Instruct": "random:llama-8b",
     "meta-llama/Llama-3.2-1B": "random:llama-1b",
+    "meta-llama/Llama-3.2-1B-Instruct": "random:llama-1b",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "random:llama-135m",
 }

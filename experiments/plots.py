@@ -84,7 +84,7 @@ def against_k(summary: Summary) -> Figure | None:
     for label, rows in series.items():
         best = max(rows, key=lambda row: row["speedup"])
         colour = _speedups(axes, rows, "k", f"{label}; best timed: K = {best['k']}")
-        if len(rows) > 2 and (alpha := summary.alpha_of(best)) is not None:
+        if len(rows) > 2 and best["c"] and (alpha := summary.alpha_of(best)) is not None:
             measured = [row["k"] for row in rows]
             ks = np.linspace(measured[0], measured[-1])
             c, verify_cost = (
@@ -132,7 +132,13 @@ def chen_figure_1(summary: Summary) -> Figure | None:
 
 def against_draft_size(summary: Summary) -> Figure | None:
     series = _series(
-        [row for row in summary.timing if summary.acceptance_of(row)], "draft", "draft_parameters"
+        [
+            row
+            for row in summary.timing
+            if summary.acceptance_of(row) and row["draft_parameters"] and row["c"]
+        ],
+        "draft",
+        "draft_parameters",
     )
     if not series:
         return None
@@ -198,6 +204,39 @@ def beside_the_paper(summary: Summary) -> Figure | None:
     return figure
 
 
+def by_method(summary: Summary) -> Figure | None:
+    """For the studies that compare methods, in which each draft is timed once."""
+    studies = [
+        rows
+        for rows in grouped(summary.timing, "study", "temperature", "batch_size").values()
+        if summary.config["studies"][rows[0]["study"]].get("unpredicted") and len(rows) > 1
+    ]
+    if not studies:
+        return None
+    heights = [1.5 + len(rows) for rows in studies]
+    figure = Figure(figsize=(10, 1 + 0.27 * sum(heights)), layout="constrained")
+    figure.suptitle(summary.provenance[0]["hardware"].replace("$", r"\$"))
+    panels = figure.subplots(
+        len(studies), 2, squeeze=False, sharey="row", sharex="col", height_ratios=heights
+    )
+    for rows, (tokens, speed) in zip(studies, panels, strict=True):
+        places, values = np.arange(len(rows)), [row["speedup"] for row in rows]
+        errors = _errors(values, [row["speedup_interval"] for row in rows])
+        bars = tokens.barh(places, [row["tokens_per_round"] for row in rows], color="tab:grey")
+        tokens.bar_label(bars, fmt="%.2f", padding=3)
+        speed.barh(places, values, xerr=errors, capsize=2)
+        speed.axvline(1, color="black", linewidth=1)
+        tokens.set_yticks(places, [_label(row, ["draft", "k"], rows) for row in rows])
+        tokens.invert_yaxis()
+        tokens.margins(x=0.12)
+        tokens.set_title(
+            _label(rows[0], ["temperature", "batch_size"], [{"study": None}]), loc="left"
+        )
+    tokens.set_xlabel("tokens per round")
+    speed.set_xlabel("speed-up (95% interval)")
+    return figure
+
+
 def _against(along: str, xlabel: str) -> Callable[[Summary], Figure | None]:
     def plot(summary: Summary) -> Figure | None:
         if not (series := _series(summary.timing, along)):
@@ -213,6 +252,7 @@ def _against(along: str, xlabel: str) -> Callable[[Summary], Figure | None]:
 
 
 PLOTS = {
+    "speedup_by_method": by_method,
     "speedup_by_k": against_k,
     "speedup_beside_the_paper": beside_the_paper,
     "chen_figure_1": chen_figure_1,

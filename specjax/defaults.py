@@ -5,9 +5,9 @@ LOOKUP_K = 10
 TREE_DEPTH = 4
 RECYCLE_TREE = 11
 RECYCLE_DEPTH = 6
-# How often the child of each rank is the accepted one; docs/methods.md says how they were measured.
+# Assumed: how often the child of each rank is the accepted one. `acceptance_by_rank` measures them.
 TREE_RATES = (0.7, 0.11, 0.045, 0.025, 0.016, 0.012, 0.009, 0.007)
-RECYCLE_RATES = (0.33, 0.1, 0.055, 0.035, 0.025, 0.02, 0.015, 0.012)
+RECYCLE_RATES = (0.45, 0.09, 0.045, 0.03, 0.02, 0.015, 0.012, 0.01)
 BATCH_SIZE = 8
 MAX_NEW_TOKENS = 128
 CHECK_SAMPLED_TOKENS = 2000

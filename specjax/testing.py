@@ -33,6 +33,10 @@ LONGEST_PROMPT, LIMIT = 12, 16
 SAMPLES, SAMPLED_TOKENS = 16 * BATCH_SIZE, 4
 FALSE_ALARM_RATE = 1e-4
 _SAMPLED_PROMPT = [1, 2, 0, 1, 2, 3, 0, 1, 2]  # It repeats itself, for drafters that copy.
+_SAMPLED_WITH: tuple[dict[str, Any], ...] = (
+    {"temperature": 1.3},
+    {"temperature": 1.0, "top_k": 3, "frequency_penalty": 0.4},
+)
 
 
 class BrokenContractError(AssertionError):
@@ -101,11 +105,7 @@ class Contract:
 
     def samples_follow_the_target(self) -> None:
         """Whole outputs against their enumerated probabilities, without and with filters."""
-        options: dict[str, Any]
-        for options in (
-            {"temperature": 1.3},
-            {"temperature": 1.0, "top_k": 3, "frequency_penalty": 0.4},
-        ):
+        for options in _SAMPLED_WITH:
             settings = Settings(max_new_tokens=SAMPLED_TOKENS, **options)
             requests = [Request(_SAMPLED_PROMPT, settings.replace(seed=i)) for i in range(SAMPLES)]
             outputs = np.array([completion.tokens for completion in self._complete(requests)])

@@ -91,7 +91,7 @@ class ModelOptions(PairOptions):
     def load(self, batch_size: int) -> "Engine":
         from specjax.engine import load
 
-        options = vars(self) | {"tree_rates": _numbers(self.tree_rates)}
+        options: dict[str, Any] = vars(self) | {"tree_rates": _numbers(self.tree_rates)}
         texts = _texts_in(file) if (file := options.pop("draft_vocab_from")) else []
         return load(**options, draft_vocab_texts=texts, batch_size=batch_size)
 

@@ -6,7 +6,7 @@ from jax import lax
 
 from specjax.core import rows
 from specjax.core.protocols import Drafter, Model, Turn, Verifier
-from specjax.core.records import Draft, History, Outcome, Output, Tokens, Verdict
+from specjax.core.records import Draft, History, Outcome, Output, Prefill, Tokens, Verdict
 from specjax.core.sampling import Sampling, distribution
 from specjax.core.state import Log, State
 from specjax.core.stopping import Finish, Stopping, cut
@@ -56,13 +56,16 @@ def start(
     sampling: Sampling,
     stopping: Stopping,
     max_new_tokens: int,
+    prefill: Prefill | None = None,
 ) -> State:
     """Reads the prompts. `max_new_tokens` sizes the buffers, so it is static and caps each limit.
 
-    So does the target's context. A row with an empty prompt is filler, and starts finished.
+    So does the target's context. A row with an empty prompt is filler, and starts finished. The
+    target's `prefill` may be given, if it has `room_for` this drafter and its hidden states.
     """
-    room = max_new_tokens + (0 if drafter is None else drafter.size) + 1
-    prefill = target.prefill(prompt, room, hidden_layers_of(drafter))
+    room = room_for(drafter, max_new_tokens)
+    if prefill is None:
+        prefill = target.prefill(prompt, room, hidden_layers_of(drafter))
     context = prefill.context
     limit = jnp.clip(stopping.limit, 0, max_new_tokens)
     limit = jnp.minimum(limit, target.context_length - context.length)
@@ -133,6 +136,10 @@ def round_keys(state: State, size: int, coupled: bool) -> tuple[jax.Array, jax.A
         return jax.random.split(draft_key, size), verify_key
 
     return jax.vmap(of_row)(state.keys, state.history.generated)
+
+
+def room_for(drafter: Drafter | None, max_new_tokens: int) -> int:
+    return max_new_tokens + (0 if drafter is None else drafter.size) + 1
 
 
 def hidden_layers_of(drafter: Drafter | None) -> tuple[int, ...]:

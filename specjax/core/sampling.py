@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from specjax.core import rows
 from specjax.core.records import Draft, History
 
-DRAW_GROUPS = 512
+DRAW_GROUPS = 256
 
 
 class Sampling(struct.PyTreeNode):
@@ -173,7 +173,7 @@ def _edge(weights: jax.Array, worth: ArrayLike, quota: jax.Array) -> jax.Array:
 def draw(key: jax.Array, weights: jax.Array) -> jax.Array:
     """A token with probability proportional to `weights` [V]; never one of weight zero.
 
-    Gumbel-max twice: a group by its total, then a token within it. That takes some 600 random
+    Gumbel-max twice: a group by its total, then a token within it. That takes some 400 random
     numbers where one Gumbel-max takes V. Ids are dealt round the groups, so likely tokens seldom
     share one, and two draws with one key agree about as often as under a single Gumbel-max.
     """
@@ -186,7 +186,7 @@ def draw(key: jax.Array, weights: jax.Array) -> jax.Array:
 
 def favour(key: jax.Array, vocab_size: int) -> jax.Array:
     """[V]: about what `draw` adds to each token's log-weight with this key."""
-    return jnp.resize(_noise(key, vocab_size)[0], vocab_size)
+    return jnp.resize(_noise(key, vocab_size)[0], (vocab_size,))
 
 
 def _noise(key: jax.Array, vocab_size: int) -> tuple[jax.Array, jax.Array]:

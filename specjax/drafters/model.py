@@ -21,7 +21,8 @@ class ModelState(struct.PyTreeNode):
 class ModelPredictor(struct.PyTreeNode):
     """The first step of a draft also reads what the model has missed, `slots` tokens to a pass.
 
-    A chain misses at most one token, so with two slots catching up takes no pass of its own.
+    A chain misses at most one token, so with two slots catching up takes no pass of its own. Give
+    more to one that can miss more: with two, it takes one pass a round, and drafts once it is up.
     """
 
     model: Model
@@ -50,23 +51,28 @@ class ModelPredictor(struct.PyTreeNode):
         at = text.length - 1 + offset
         length = jnp.where(self._has_room(text, at), nodes.length, 0)
         unread = jnp.where(first & (length > 0), text.length - state.cached, 0)
-        passes = jnp.maximum(1, -(-unread.max() // slots))
+        # A loop costs a small model some 4% of each step, even if it goes round only once.
+        loops = self.slots > 2 or tree is not None
+        passes = jnp.maximum(1, -(-unread.max() // slots)) if loops else 1
+        length = jnp.where(unread > passes * slots, 0, length)
 
         # Rows with less to read start later, so that all end in the last pass.
-        def one_pass(index: jax.Array, carry: tuple) -> tuple:
+        def one_pass(index: jax.Array | int, carry: tuple) -> tuple:
             cache, cached, _ = carry
             later = (passes - 1 - index) * slots
-            missed = jnp.maximum(unread - (cached - state.cached) - later, 0)
+            missed = jnp.clip(unread - (cached - state.cached) - later, 0, slots)
             backlog = rows.take(text.ids, cached[:, None] + jnp.arange(slots))
             tokens = Tokens(jnp.where(first, backlog, own), jnp.where(first, missed, length))
             output, cache = self.model.extend(cache, tokens, offset, tree)
             wanted = jnp.where(first, missed[:, None] - 1, jnp.arange(count))
-            done = jnp.maximum(missed - (later == 0), 0)  # The root stays pending, as node 0.
+            done = jnp.minimum(missed, text.length - 1 - cached).clip(0)  # The root stays pending.
             return self.model.commit(cache, done), cached + done, rows.take(output.logits, wanted)
 
         logits = jnp.zeros((batch, count, self.model.vocab_size), jnp.float32)
         carry = (state.cache, state.cached, logits)
-        cache, cached, logits = lax.fori_loop(0, passes, one_pass, carry)
+        cache, cached, logits = (
+            lax.fori_loop(0, passes, one_pass, carry) if loops else one_pass(0, carry)
+        )
 
         chained = (length > 0) & (first | (tree is None))
         ids = rows.write(text.ids, at, own, (chained & ~first).astype(jnp.int32))

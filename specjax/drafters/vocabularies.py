@@ -94,7 +94,8 @@ class Intersection(struct.PyTreeNode):
             taken.add(text)
         if not shared.any():
             raise InputError("the two tokenizers have no token in common")
-        return cls(*jax.device_put((shared, pieces, counts)), tuple(start))
+        put = jax.device_put
+        return cls(put(shared), put(pieces), put(counts), tuple(start))
 
     def spell(self, tokens: Tokens, width: int | None = None) -> Tokens:
         counts = jnp.where(tokens.mask, self.counts[tokens.ids], 0)

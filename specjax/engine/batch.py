@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from specjax.core import Finish, Log, Origin
+from specjax.core import Finish, Log, Origin, Prefill
 from specjax.engine.completion import Completion, FinishReason, split_into_rounds
 from specjax.engine.encoding import Row
 from specjax.engine.packing import Shape, pack
@@ -32,10 +32,16 @@ class Slot:
 class Batch:
     """Making one reads the prompts; `advance` then runs rounds until it is `done`."""
 
-    def __init__(self, programs: Programs, slots: Sequence[Slot], shape: Shape) -> None:
+    def __init__(
+        self,
+        programs: Programs,
+        slots: Sequence[Slot],
+        shape: Shape,
+        prefill: Prefill | None = None,
+    ) -> None:
         self._programs, self.slots = programs, slots
         inputs = pack([slot.row for slot in slots], shape)
-        self.state = programs.start(*inputs, max_new_tokens=shape.new_tokens)
+        self.state = programs.start(*inputs, max_new_tokens=shape.new_tokens, prefill=prefill)
         self.state.finish.block_until_ready()
 
     @property

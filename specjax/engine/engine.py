@@ -8,7 +8,7 @@ from typing import Any, overload
 
 from specjax import cluster, defaults
 from specjax.checkpoints import Tokenizer, save_model
-from specjax.core import Drafter, Model, Verifier
+from specjax.core import Drafter, Model, Prefill, Verifier
 from specjax.core.verifiers import best_verifier
 from specjax.engine.batch import Batch, Slot
 from specjax.engine.completion import Completion
@@ -106,11 +106,14 @@ class Engine:
         row_groups = self.programs.partitioning.row_groups
         return shape_for(len(rows), prompt, new_tokens, self.batch_size, row_groups)
 
-    def begin(self, rows: Sequence[Row], shape: Shape | None = None) -> Batch:
-        """Reads the prompts of one batch."""
+    def begin(
+        self, rows: Sequence[Row], shape: Shape | None = None, prefill: Prefill | None = None
+    ) -> Batch:
+        """Reads the prompts of one batch; `prefill` is the target's reading, if that is done."""
         cluster.require_same(rows, "prompts or settings")
         shape = shape or self.shape_of(rows)
-        return Batch(self.programs, [Slot(row, self.text_stream(row)) for row in rows], shape)
+        slots = [Slot(row, self.text_stream(row)) for row in rows]
+        return Batch(self.programs, slots, shape, prefill)
 
     def text_stream(self, row: Row, stops: bool = True) -> TextStream | None:
         if self.tokenizer is None:

@@ -91,7 +91,7 @@ def draft_name(draft: Location | Checkpoint | None) -> str:
         raise InputError(
             f"draft is a name, not a {type(draft).__name__}; use engine.replace(drafter=...)"
         )
-    return os.path.join(".", draft.name)
+    return os.path.join(".", draft.name if isinstance(draft, Checkpoint) else draft)
 
 
 def require_same_tokenizer(target: Checkpoint, draft: Checkpoint) -> None:

@@ -13,7 +13,7 @@ from jax.stages import Compiled
 
 from specjax import cluster, core, machine
 from specjax.checkpoints.fill import weight_bytes
-from specjax.core import Drafter, Log, Model, State, Verifier
+from specjax.core import Drafter, Log, Model, Prefill, State, Tokens, Verifier
 from specjax.engine.packing import Shape, pack
 from specjax.errors import InputError
 from specjax.models.partitioning import UNSPLIT, Partitioning
@@ -38,7 +38,7 @@ class Programs:
         weights, self.structure = jax.tree.flatten((target, drafter))
         self.weights = [self._on_mesh(weight) for weight in weights]
         self._drafter_structure: Any = jax.tree.structure(drafter)
-        self._target_leaves = len(weights) - self._drafter_structure.num_leaves
+        self._target_leaves = len(weights) - len(jax.tree.leaves(drafter))
         self._remembers = hasattr(drafter, "remember")
         self._start = _jit_start(self.structure)
         self._round_bytes = 3 * 4 * target.vocab_size * (1 if drafter is None else drafter.size + 1)
@@ -63,13 +63,20 @@ class Programs:
                 on_mesh = self.partitioning.mesh is not None
                 self.weights[index] = jax.device_put(new, old.sharding) if on_mesh else new
 
-    def start(self, *inputs: Any, max_new_tokens: int) -> State:
+    def start(self, *inputs: Any, max_new_tokens: int, prefill: Prefill | None = None) -> State:
         """`core.start`, from the prompt on."""
         inputs = self.partitioning.place(inputs, "batch")
         if (shape := (inputs[0].ids.shape, max_new_tokens)) not in self._fitting:
-            self._require_room(self._start.eval_shape(self.weights, inputs, max_new_tokens))
+            self._require_room(
+                self._start.eval_shape(self.weights, inputs, max_new_tokens, prefill)
+            )
             self._fitting.add(shape)
-        return self._start(self.weights, inputs, max_new_tokens)
+        return self._start(self.weights, inputs, max_new_tokens, prefill)
+
+    def prefill(self, prompt: Tokens, room: int) -> Prefill:
+        """The target's part of `start`, which several drafters can then share."""
+        prompt = self.partitioning.place(prompt, "batch")
+        return jax.block_until_ready(_jit_prefill(self.structure)(self.weights, prompt, room))
 
     def run(self, state: State, max_rounds: int) -> tuple[State, Report]:
         """`core.run`. The caches are reused in place, so the old state is spent."""
@@ -81,9 +88,10 @@ class Programs:
         return start, self._run_for(state).lower(self.weights, state, np.int32(1)).compile(), state
 
     def compile_start(self, shape: Shape) -> tuple[Compiled, State]:
-        filler = pack([], shape)
-        inputs = self.partitioning.place(jax.eval_shape(lambda: filler), "batch")
-        start = self._start.lower(self.weights, inputs, shape.new_tokens).compile()
+        inputs = filler = pack([], shape)
+        if self.partitioning.mesh is not None:
+            inputs = self.partitioning.place(jax.eval_shape(lambda: filler), "batch")
+        start = self._start.lower(self.weights, inputs, shape.new_tokens, None).compile()
         return start, jax.tree.map(
             lambda like, sharding: jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding),
             start.out_info,
@@ -120,17 +128,29 @@ class Programs:
 # Cached by structure, so that engines of one shape share their programs.
 @functools.lru_cache(maxsize=32)
 def _jit_start(structure: Any) -> Any:
-    def start(weights: list[jax.Array], inputs: tuple, max_new_tokens: int) -> State:
+    def start(
+        weights: list[jax.Array], inputs: tuple, max_new_tokens: int, prefill: Prefill | None
+    ) -> State:
         target, drafter = structure.unflatten(weights)
         prompt, key_data, sampling, stopping = inputs
         keys = jax.random.wrap_key_data(key_data, impl="threefry2x32")
-        state = core.start(target, drafter, prompt, keys, sampling, stopping, max_new_tokens)
+        state = core.start(
+            target, drafter, prompt, keys, sampling, stopping, max_new_tokens, prefill
+        )
         # The models lay out their own caches.
         own = {"cache": state.cache, "drafter_state": state.drafter_state}
         by_row = state.replace(**dict.fromkeys(own))
         return partitioning_of(target).constrain(by_row, "batch").replace(**own)
 
     return jax.jit(start, static_argnums=2)
+
+
+@functools.lru_cache(maxsize=32)
+def _jit_prefill(structure: Any) -> Any:
+    def prefill(weights: list[jax.Array], prompt: Tokens, room: int) -> Prefill:
+        return structure.unflatten(weights)[0].prefill(prompt, room)
+
+    return jax.jit(prefill, static_argnums=2)
 
 
 @functools.lru_cache(maxsize=32)

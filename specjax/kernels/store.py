@@ -69,7 +69,10 @@ def _differentiate_in_xla(primals: tuple, tangents: tuple) -> tuple[KeysValues, 
 
 
 def xla_move(cached: KeysValues, first: jax.Array, path: jax.Array, count: jax.Array) -> KeysValues:
-    """Slot `first + i` gets the entry at `first + path[i]`, for i below `count`; `path` rises."""
+    """Slot `first + i` gets the entry at `first + path[i]`, for i below `count`; `path` rises.
+
+    Later slots of the block are left undefined.
+    """
 
     def in_row(buffer: jax.Array, first: jax.Array, path: jax.Array) -> jax.Array:
         slots, entries = first + jnp.arange(path.size), buffer[..., first + path, :]

@@ -52,5 +52,5 @@ def bench(
         peak_memory_bytes=peak_memory,
         kernel=describe_kernel(engine.target),
         hardware=machine.describe_hardware(),
-        mesh=mesh and dict(mesh.shape),
+        mesh=None if mesh is None else dict(mesh.shape),
     )

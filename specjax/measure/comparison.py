@@ -71,12 +71,14 @@ def compare(
     repeats: int = 1,
     progress: Callable[[], object] = lambda: None,
     predict: bool = True,
+    share_prefill: bool = False,
 ) -> tuple[Run, list[tuple[Run, Comparison]]]:
     """The plain run, then each engine's. They share a target and a batch size, and take turns."""
     everyone = [engines[0].replace(drafter=None), *engines]
     batches = engines[0].batches(rows)
     logger.info("Compiling")
-    compile_s = [timing.time_warm_up(engine, rows) for engine in everyone]
+    shared = timing.SharedPrefill(engines, rows) if share_prefill else None
+    compile_s = [timing.time_warm_up(engine, rows, shared) for engine in everyone]
     # One row always runs. In a larger batch, how many do is known only afterwards.
     alone = predict and len(batches[0]) == 1
     timers = [PassTimer(e, batches[0], (1, 1)) if alone and e.drafter else None for e in engines]
@@ -101,7 +103,7 @@ def compare(
     for repeat in range(repeats):
         # Copies, so that a drafter that remembers never meets a prompt that it has learnt from.
         copies = [e.replace() if hasattr(e.drafter, "remember") else e for e in everyone]
-        timed = timing.time_in_turns(copies, batches, after_batch, repeat * len(batches))
+        timed = timing.time_in_turns(copies, batches, after_batch, repeat * len(batches), shared)
         timings = [old + new for old, new in zip(timings, timed, strict=True)]
     plain, *runs = map(Run, timings, compile_s)
     if any(c.finish_reason == "error" for run in (plain, *runs) for c in run.completions):

@@ -6,9 +6,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from specjax.core.loop import hidden_layers_of, room_for
 from specjax.engine import Completion, Engine
+from specjax.engine.batch import Batch
 from specjax.engine.encoding import Row
 from specjax.engine.engine import rounds_per_call
+from specjax.engine.packing import pack
+from specjax.errors import InputError
 from specjax.intervals import Interval, bootstrap
 
 
@@ -26,22 +30,48 @@ class Timing:
         return sum(len(completion.tokens) for completion in self.completions)
 
 
-def time_batch(engine: Engine, rows: Sequence[Row]) -> Timing:
+class SharedPrefill:
+    """The target reads each batch once, for all engines, and every batch has the largest shape.
+
+    With many engines that saves most of the prefill and of the compiling.
+    """
+
+    def __init__(self, engines: Sequence[Engine], rows: Sequence[Row]) -> None:
+        if any(hidden_layers_of(engine.drafter) for engine in engines):
+            raise InputError("a drafter that reads hidden states cannot share the target's prefill")
+        self._plain, self._shape = engines[0].replace(drafter=None), engines[0].shape_of(rows)
+        self._room = max(room_for(engine.drafter, self._shape.new_tokens) for engine in engines)
+        self.read([])
+
+    def read(self, rows: Sequence[Row]) -> None:
+        started = time.perf_counter()
+        self._prefill = self._plain.programs.prefill(pack(rows, self._shape)[0], self._room)
+        self.seconds = time.perf_counter() - started  # Every engine is charged these.
+
+    def begin(self, engine: Engine, rows: Sequence[Row]) -> Batch:
+        return engine.begin(rows, self._shape, self._prefill)
+
+
+def time_batch(engine: Engine, rows: Sequence[Row], shared: SharedPrefill | None = None) -> Timing:
     """Both `begin` and `advance` wait for their results, so no work escapes the clock."""
     started = time.perf_counter()
-    batch = engine.begin(rows)
+    batch = engine.begin(rows) if shared is None else shared.begin(engine, rows)
     prefilled = time.perf_counter()
     batch.advance(1)
     first_token = time.perf_counter()
     completions = batch.finish(rounds_per_call(rows))
     ended = time.perf_counter()
-    return Timing(prefilled - started, first_token - prefilled, ended - prefilled, completions)
+    prefill = prefilled - started + (0.0 if shared is None else shared.seconds)
+    return Timing(prefill, first_token - prefilled, ended - prefilled, completions)
 
 
-def time_warm_up(engine: Engine, rows: Sequence[Row]) -> float:
+def time_warm_up(engine: Engine, rows: Sequence[Row], shared: SharedPrefill | None = None) -> float:
     """Seconds to compile, or to fetch from the compile cache, all that these rows need."""
     started = time.perf_counter()
-    engine.warm_up(rows)
+    if shared is None:
+        engine.warm_up(rows)
+    else:
+        shared.begin(engine, []).advance(1)
     return time.perf_counter() - started
 
 
@@ -50,12 +80,15 @@ def time_in_turns(
     batches: Sequence[Sequence[Row]],
     after_batch: Callable[[], object] = lambda: None,
     first_turn: int = 0,
+    shared: SharedPrefill | None = None,
 ) -> list[list[Timing]]:
     """A timing for each warmed-up engine and batch. Who goes first rotates."""
     timings: list[list[Timing]] = [[] for _ in engines]
     for turn, rows in enumerate(batches, first_turn):
+        if shared is not None:
+            shared.read(rows)
         for index in np.roll(range(len(engines)), turn):
-            timings[index].append(time_batch(engines[index], rows))
+            timings[index].append(time_batch(engines[index], rows, shared))
         after_batch()
     return timings
 

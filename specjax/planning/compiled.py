@@ -55,11 +55,12 @@ def round_operations(run: Compiled) -> list[Operation]:
         return [bodies[name] for one in lists for name in re.findall(r"[\w.\-]+", one)]
 
     def trips(loop: str) -> int:
-        """Our inner loops count up from zero to a constant."""
+        """Our inner loops count up from zero to a constant, and some may end sooner."""
         if known := re.search(r'known_trip_count":\{"n":"(\d+)', loop):
             return int(known[1])
         (condition,) = called(loop, "condition")
-        return max(map(int, re.findall(r"s32\[\]\S* constant\((\d+)\)", condition)), default=1)
+        text = "".join([condition, *called(condition, "calls")])
+        return max([1, *map(int, re.findall(r"s32\[\]\S* constant\((\d+)\)", text))])
 
     def walk(body: str, times: int, fused: bool) -> Iterator[Operation]:
         for result, opcode, rest in _INSTRUCTION.findall(body):

@@ -42,6 +42,21 @@ def test_generate_prints_a_json_line_for_each_row_in_order(run, tmp_path):
     assert second["tokens"] == first["tokens"][:4]
 
 
+def test_the_options_of_a_method_reach_the_engine(run, monkeypatch, tmp_path):
+    given = {}
+    monkeypatch.setattr("specjax.engine.load", lambda **o: given.update(o) or toys.reciting("a"))
+    (tmp_path / "texts.txt").write_text("one\ntwo\n")
+    options = ["--tree=9", "--tree-rates=0.5, 0.2", f"--draft-vocab-from={tmp_path}/texts.txt"]
+    assert run("generate", *PAIR, *options, "--intersect-tokenizers", ">")[:2] == (0, "a\n")
+    assert (given["tree"], given["tree_rates"], given["intersect_tokenizers"]) == (
+        9,
+        [0.5, 0.2],
+        True,
+    )
+    assert given["draft_vocab_texts"] == ["one", "two"]
+    assert run("generate", *PAIR, "--tree-rates=many", ">")[0] == 2
+
+
 def test_profile_writes_a_trace(recite, tmp_path):
     assert recite("abc", None, "--profile", str(tmp_path / "new")) == "abc\n"
     assert list(tmp_path.glob("new/**/*.xplane.pb"))

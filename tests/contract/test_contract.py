@@ -1,4 +1,4 @@
-"""Each method meets one family here, and the others and a mesh among the slow tests."""
+"""Each method meets one family in CI, some of them on a mesh; the rest are `full_size`."""
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,20 @@ from specjax.testing import FAMILIES, BrokenContractError, Contract
 from tests import toys
 from tests.contract.methods import CHAIN, METHODS, keeps_the_contract
 
-QUICK = ("block", "adaptive", "fixed-tree", "dynamic-tree", "other-tokenizer", "skip", "recycle")
-QUICK += ("lookup+model",)
+QUICK = ("block", "dynamic-tree", "lookup+model")
+ON_A_MESH = ("fixed-tree", "trimmed", "other-tokenizer", "recycle", "skip-tree", "lookup+tree")
+MESH = "data=2,model=2"
 
 
 def cases():
     for index, name in enumerate(METHODS):
         first, second, third = (FAMILIES[(index + turn) % 3] for turn in range(3))
-        yield pytest.param(name, first, None, marks=() if name in QUICK else pytest.mark.slow)
-        yield pytest.param(name, second, None, marks=pytest.mark.slow)
-        yield pytest.param(name, third, "data=2,model=2", marks=pytest.mark.slow)
+        in_ci = (
+            () if name in QUICK else pytest.mark.scaling if name in ON_A_MESH else pytest.mark.slow
+        )
+        yield pytest.param(name, first, MESH if name in ON_A_MESH else None, marks=in_ci)
+        yield pytest.param(name, second, MESH, marks=pytest.mark.full_size)
+        yield pytest.param(name, third, None, marks=pytest.mark.full_size)
 
 
 @pytest.mark.parametrize(("name", "family", "mesh"), list(cases()))

@@ -20,7 +20,7 @@ chances = jax.jit(jax.vmap(block_chances))
 
 
 def expected_accepted(target, draft, k):
-    """Under the block rule and the token rule; the arguments give the distribution after a prefix."""
+    """Under the block rule and the token rule; each model maps a prefix to probabilities."""
     drafts = np.array(list(itertools.product(range(len(target(()))), repeat=k)))
     p, q = (
         np.array([[model(tuple(row[:at])) for at in range(k + 1)] for row in drafts], np.float32)

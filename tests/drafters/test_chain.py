@@ -46,12 +46,15 @@ def test_after_lookup_the_model_works_only_if_a_row_needs_it():
     assert passes_and_lengths(model, drafter, [copies, cannot]) == (3, [2, 3])
 
 
-def test_a_model_that_has_missed_many_tokens_catches_up():
+@pytest.mark.parametrize("slots", [2, 3])
+def test_a_model_that_has_missed_many_tokens_catches_up(slots):
     """The target drafts for itself, so any rejected token of its own shows a fault in its cache."""
     target = random_toy(3, 4)
     chain = drafting(target, 2)
+    chain = chain.replace(predictor=chain.predictor.replace(slots=slots))
     drafter = FallbackDrafter(LookupDrafter(5, 2, growth=3), chain)
     state = decode(target, drafter, [[0, 1, 2]] * 64, 40, buffer=40, temperature=1.0)
     rounds = toys.rounds(state)
     assert {r.accepted for r in rounds if r.drafted == 5} >= {0, 1, 2, 3}
     assert {r.accepted for r in rounds if r.drafted == 2} == {2}
+    assert any(r.drafted == 0 for r in rounds) == (slots == 2)

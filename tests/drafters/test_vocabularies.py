@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+import sentencepiece
 
 from specjax import InputError
 from specjax.checkpoints.tokenizers import ByteTokenizer, load_tokenizer, token_texts
@@ -38,7 +39,7 @@ def test_other_tokens_are_spelt_in_pieces_with_one_start_token():
 def test_the_draft_reads_on_as_if_it_had_no_cache():
     target, draft = toys.random_toy(0, 4), toys.random_toy(1, 2)
     vocabulary = intersection(["a", "b", "abb", "?"], "ba")
-    drafter = ChainDrafter(ModelPredictor(draft, vocabulary), 2)
+    drafter = ChainDrafter(ModelPredictor(draft, vocabulary, 3), 2)
     state = toys.jit_start(target, drafter, *toys.inputs([[2, 0]] * 32, 16, temperature=1.0), 16)
     for _ in range(3):
         state = toys.jit_step(target, drafter, state)
@@ -49,8 +50,15 @@ def test_the_draft_reads_on_as_if_it_had_no_cache():
         np.testing.assert_allclose(q, [*expected[::-1], 0, 0], atol=1e-6)
 
 
-def test_a_tokens_text_keeps_its_leading_space():
-    pieces = load_tokenizer(str(next(toys.T5X.glob("*.model"))), True)
+def test_a_tokens_text_keeps_its_leading_space(tmp_path):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["a be sea"]),
+        model_prefix=tmp_path / "sp",
+        model_type="word",
+        vocab_size=6,
+        minloglevel=2,
+    )
+    pieces = load_tokenizer(str(tmp_path / "sp.model"), True)
     texts = token_texts(pieces, 10**6)
     words = {name: texts[index] for name, index in pieces.vocabulary().items() if "▁" in name}
     assert words == {name: name.replace("▁", " ") for name in words} != {}

@@ -24,6 +24,7 @@ NAMES = [
     "chen_xsum",
     "chen_humaneval",
     "sweep",
+    "methods",
 ]
 
 
@@ -37,7 +38,7 @@ def test_every_preset_builds_and_pins_algorithm_1(name, preset):
     config = get(name, preset)
     names = [cell.name for cell in plan(config)]
     assert len(set(names)) == len(names) > 0
-    assert config.verifier == "token"
+    assert config.verifier == ("auto" if name == "methods" else "token")
     for study in config.studies.values():
         assert not study.simulated_alpha or study.target.startswith("random:")
 
@@ -61,6 +62,7 @@ def test_the_tpu_presets_have_the_papers_draft_lengths():
         ("chen_xsum", ["SIMULATED", "rouge2: 15.7"]),
         ("chen_humaneval", ["pass@1"]),
         ("sweep", ["bigram"]),
+        ("methods", ["recycle", "qa (n = 1)", "tree=4"]),
     ],
 )
 def test_every_tiny_preset_runs(tmp_path, capsys, name, expected):
@@ -80,6 +82,7 @@ def test_every_tiny_preset_runs(tmp_path, capsys, name, expected):
     for row in summary.alpha:
         assert all(one["value"] > row["alpha"]["value"] for one in row["lossy_alpha"].values())
     assert (tmp_path / "speedup_by_k.png").exists() == (name == "sweep")
+    assert (tmp_path / "speedup_by_method.png").exists() == (name == "methods")
 
 
 def test_a_killed_run_resumes_and_another_config_is_refused(tmp_path):
@@ -120,8 +123,9 @@ def test_only_runs_the_cells_named_and_what_they_need(tmp_path):
             ["sweep.py:tiny", "--config.studies.drafts.task.split=train"],
             "apart from what is measured",
         ),
-        (["sweep.py:huge"], "tiny, cpu, tpu"),
-        (["absent.py:tiny"], "absent"),
+        (["sweep.py:huge"], "^bad config or flag: give FILE.py:PRESET, with one of tiny, cpu, tpu"),
+        (["absent.py:tiny"], "there is no file .*absent"),
+        (["methods.py:tiny", "--config.verifier=block"], "not exact on a tree"),
     ],
 )
 def test_bad_input(tmp_path, arguments, message):
@@ -134,6 +138,15 @@ def test_bad_input(tmp_path, arguments, message):
                 f"--workdir={tmp_path}",
             ]
         )
+
+
+def test_a_folder_from_before_a_field_was_added_opens_while_that_field_is_off(tmp_path):
+    with workdir.Workdir(tmp_path, {"draft": {"k": 1}}) as work:
+        workdir.save(work.cell_file("one"), {})
+    with workdir.Workdir(tmp_path, {"draft": {"k": 1, "tree": 0}}) as work:
+        assert work.finished() == ["one"]
+    with pytest.raises(InputError, match="tree was None and is now 4"):
+        workdir.Workdir(tmp_path, {"draft": {"k": 1, "tree": 4}}).__enter__()
 
 
 def test_a_folder_in_use_or_of_other_files_or_of_a_later_format_is_refused(tmp_path):

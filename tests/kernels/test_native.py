@@ -10,7 +10,7 @@ import pytest
 from specjax.core import Tokens
 from specjax.kernels.attention import native_attention, xla_attention
 from specjax.kernels.matmul import matmul, pack, take_rows, unpack
-from specjax.kernels.store import native_store, xla_store
+from specjax.kernels.store import native_move, native_store, xla_move, xla_store
 from tests.toys import tiny
 
 pytestmark = pytest.mark.usefixtures("library")
@@ -118,6 +118,15 @@ def test_store_drops_what_does_not_fit_and_quarantines_nan():
     np.testing.assert_array_equal(ours[0, 1, :, :6], cached[0][1, :, :6].astype(np.float32))
     assert np.isnan(ours[0, 0, 0, 2, 0])
     assert np.isfinite(ours[1]).all()
+
+
+@pytest.mark.parametrize("move", [native_move, xla_move])
+def test_a_path_moves_to_the_front_of_the_block_and_spares_what_is_committed(move):
+    cached = normal(2, 2, 3, 8, 5, dtype=jnp.bfloat16)
+    path, count = np.array([[0, 2, 3, 0], [0, 1, 9, 0]]), np.array([3, 2])
+    moved = np.array(jax.jit(move)(tuple(cached), np.array([2, 6]), path, count))
+    np.testing.assert_array_equal(moved[:, 0, :, :5], cached[:, 0][:, :, [0, 1, 2, 4, 5]])
+    np.testing.assert_array_equal(moved[:, 1], cached[:, 1])
 
 
 def test_gradients_flow_through_a_whole_model_as_they_do_in_xla():

@@ -1,3 +1,5 @@
+import types
+
 import numpy as np
 import pytest
 
@@ -5,6 +7,7 @@ import specjax
 from specjax import Engine
 from specjax.engine.completion import Completion, Round
 from specjax.measure import timing
+from specjax.measure.comparison import compare
 from specjax.measure.replay import overlaps, replay
 from tests import toys
 
@@ -21,6 +24,19 @@ def test_alpha_is_the_overlap_along_the_targets_text_and_only_emitted_tokens_cou
 
     greedy = specjax.bench(engine, [[0]] * 8, max_new_tokens=5)
     assert (greedy.alpha, greedy.tokens_per_round, greedy.identical) == (0, 1, 1)
+
+
+def test_a_shared_prefill_changes_no_token_and_is_charged_to_every_engine(monkeypatch):
+    target = toys.random_toy(0)
+    engines = [Engine(target, toys.drafting(toys.random_toy(1), k), batch_size=1) for k in (1, 5)]
+    rows = engines[0].encode([[1], [2, 0] * 40])
+    ticks = iter(range(10**6))
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks)))
+    plain, runs = compare(engines, rows, predict=False, share_prefill=True)
+    for run, comparison in runs:
+        assert [c.tokens for c in run.completions] == [c.tokens for c in plain.completions]
+        assert (comparison.c, [batch.prefill for batch in run.timings]) == (None, [2, 2])
+    assert plain.completions[1].tokens == engines[0].generate([2, 0] * 40).tokens
 
 
 def test_one_walk_gives_each_drafters_overlap_at_each_lenience_in_the_prompts_order():

@@ -35,9 +35,24 @@ def test_a_pair_that_does_not_fit_still_gets_its_figures_and_the_papers():
 
 
 @pytest.mark.parametrize(
+    ("draft", "topology", "warning"),
+    [
+        ("llama-1b", "h100:16", "a network is slower"),
+        ("llama-1b", "h100:3", "32 heads only 1 ways"),
+        ("t5-small", "h100", "tokenizers differ"),
+    ],
+)
+def test_what_lies_outside_the_model_is_named(caplog, draft, topology, warning):
+    specjax.plan("random:llama-8b", f"random:{draft}", topology=topology)
+    (message,) = caplog.messages
+    assert warning in message
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"topology": "v9:2x2"}, "unknown topology"),
+        ({"topology": "h100", "draft": "lookup"}, "chains from a draft model"),
         ({"topology": "v4:8"}, "such as v4:2x2x2"),
         ({"topology": "h100:8", "mesh": "model=3"}, "does not fit 8 devices"),
         ({"topology": "h100", "alpha": 1.5}, "alpha must be"),

@@ -94,7 +94,7 @@ def test_plan_needs_no_variables_from_the_user():
         pytest.param(name, marks=full_size)
         for name in (
             *("leviathan_ende", "leviathan_cnndm", "leviathan_alpha"),
-            *("chen_xsum", "chen_humaneval", "sweep"),
+            *("chen_xsum", "chen_humaneval", "sweep", "methods"),
         )
     ],
 )
@@ -102,6 +102,7 @@ def test_every_tpu_preset_fits(name):
     from experiments.fit import check_fit
 
     lines = check_fit(importlib.import_module(f"configs.{name}").get_config("tpu"))
+    print(lines)
     assert {line["Fits"] for line in lines} == {True}
 
 

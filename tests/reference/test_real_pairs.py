@@ -1,13 +1,23 @@
-"""The commands on real models, as a user runs them."""
+"""Real models, mostly through the commands, as a user runs them."""
 
 import json
 import os
 import subprocess
 import sys
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
+from scipy import stats
+
+from specjax import Request, Settings, core, load
+from specjax.core import loop
+from specjax.core.verifiers import block_chances
+from specjax.engine.samples import sample_prompts
 
 pytestmark = pytest.mark.slow
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 T5_PAIR = ["--target", "google-t5/t5-base", "--draft", "google-t5/t5-small"]
 
 
@@ -53,4 +63,44 @@ def test_real_models_give_the_same_tokens_on_a_mesh(tmp_path):
 def test_real_tokenizers_that_differ_are_refused():
     result = specjax("generate", "--target", "openai-community/gpt2", *T5_PAIR[2:], "hello")
     assert result.returncode == 2
-    assert "tokenizers" in result.stderr
+    assert "--intersect-tokenizers" in result.stderr
+
+
+def test_distilgpt2_drafts_for_smollm2_over_the_tokens_that_both_have():
+    engine = load(SMOL, "distilbert/distilgpt2", intersect_tokenizers=True, batch_size=2)
+    prompts = ["In 1905, the 3 cafés of the village were", "def mean(values):\n        return"]
+    done, plain = (
+        one.generate(prompts, max_new_tokens=24) for one in (engine, engine.replace(drafter=None))
+    )
+    assert [one.tokens for one in done] == [one.tokens for one in plain]
+    assert sum(one.accepted for one in done) >= 10
+
+
+def test_block_verification_gains_on_a_real_pair():
+    """Both rules judge the same drafts, and their expected lengths are worked out, not drawn."""
+
+    @jax.jit
+    def expected_accepted(target, drafter, state):
+        draft, state = loop.propose(target, drafter, state)
+        logits = target.extend(state.cache, loop.nodes_of(state, draft))[0].logits
+        p = core.distribution(logits, state.sampling, state.history, draft)[0]
+        _, chance = jax.vmap(block_chances)(draft, p)
+        own_p, own_q = (
+            jnp.take_along_axis(one, draft.tokens[..., None], -1)[..., 0]
+            for one in (p[:, :-1], draft.probs)
+        )
+        by_token = jnp.cumprod(jnp.minimum(1, own_p / own_q), axis=1).sum(1)
+        return (1 - jnp.cumprod(1 - chance[:, :0:-1], axis=1)).sum(1), by_token
+
+    engine = load("openai-community/gpt2", "distilbert/distilgpt2", k=8)
+    settings = Settings(temperature=1.0, end_tokens=[])
+    requests = [
+        Request(text, settings.replace(seed=i)) for i, text in enumerate(sample_prompts(False))
+    ]
+    batch, pairs = engine.begin(engine.encode(requests)), []
+    for _ in range(12):
+        pairs.append(expected_accepted(*engine.programs.models, batch.state))
+        batch.advance(1)
+    block, token = 1 + np.concatenate(pairs, axis=1)
+    print(f"tokens per round in {len(block)} rounds: {block.mean():.2f} against {token.mean():.2f}")
+    assert stats.ttest_rel(block, token, alternative="greater").pvalue < 0.01

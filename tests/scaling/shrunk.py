@@ -3,6 +3,7 @@
 import importlib
 
 from configs.common import HERE
+from experiments.plan import model_of
 
 
 def get_config(name):
@@ -15,6 +16,12 @@ def get_config(name):
         study.batch_sizes, study.task.max_source_tokens = (1,), 12
         for draft in study.drafts.values():
             draft.ks = draft.sampled_ks = (2,) if draft.ks else ()
-            if "gram" not in draft.model:
-                draft.model, draft.layers = f"{study.target}:1", min(draft.layers, 1)
+            draft.tree, draft.warm_up = min(draft.tree, 4), min(draft.warm_up, 1)
+            draft.warm_up_target = draft.warm_up_target and study.target
+            draft.draft_vocab = min(draft.draft_vocab, 100)
+            if draft.model.startswith("skip"):
+                draft.model = "skip"
+            elif (model := model_of(draft)) and "gram" not in model:
+                draft.model = draft.model.replace(model, f"{study.target}:1")
+                draft.layers = min(draft.layers, 1)
     return config

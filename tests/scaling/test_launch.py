@@ -56,6 +56,7 @@ def summary(tmp_path):
         ("leviathan_cnndm", 2),
         ("leviathan_alpha", 2),
         ("sweep", 2),
+        ("methods", 2),
         ("chen_xsum", 8),
         ("chen_humaneval", 8),
     ],
