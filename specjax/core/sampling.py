@@ -180,13 +180,21 @@ def draw(key: jax.Array, weights: jax.Array) -> jax.Array:
     group_noise, member_noise = _noise(key, weights.size)
     groups = group_noise.size
     dealt = jnp.pad(weights, (0, -weights.size % groups)).reshape(-1, groups)
-    group = jnp.argmax(jnp.log(dealt.sum(0)) + group_noise)
+    group = jnp.argmax(jnp.log(_sum_of_rows(dealt)) + group_noise)
     return (jnp.argmax(jnp.log(dealt[:, group]) + member_noise) * groups + group).astype(jnp.int32)
 
 
 def favour(key: jax.Array, vocab_size: int) -> jax.Array:
     """[V]: about what `draw` adds to each token's log-weight with this key."""
     return jnp.resize(_noise(key, vocab_size)[0], (vocab_size,))
+
+
+def _sum_of_rows(array: jax.Array) -> jax.Array:
+    """`array.sum(0)`, which XLA takes five times as long over on a CPU."""
+    while len(array) > 1:
+        a, b, c, d = jnp.split(jnp.pad(array, ((0, -len(array) % 4), (0, 0))), 4)
+        array = a + b + c + d
+    return array[0]
 
 
 def _noise(key: jax.Array, vocab_size: int) -> tuple[jax.Array, jax.Array]:
