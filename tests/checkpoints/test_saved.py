@@ -33,7 +33,10 @@ def test_packed_weights_are_saved_plain(tmp_path):
 
 def test_a_model_saved_on_one_mesh_opens_on_any(tmp_path):
     save_model(
-        load_model("random:t5-tiny", "float32", partitioning=on_mesh("data=2,model=4")), tmp_path
+        load_model("random:t5-tiny", "float32", partitioning=on_mesh("data=2,model=4")),
+        tmp_path,
+        None,
+        [],
     )
     assert same_weights(load_model(tmp_path, "float32"), tiny("t5"))
     saved, made = (

@@ -71,7 +71,9 @@ def test_a_greedy_alpha_found_without_the_target_is_the_one_found_with_it():
 
 def test_engines_take_turns_and_who_goes_first_rotates(monkeypatch):
     order = []
-    monkeypatch.setattr(timing, "time_batch", lambda engine, rows: order.append(engine + rows))
+    monkeypatch.setattr(
+        timing, "time_batch", lambda engine, rows, shared: order.append(engine + rows)
+    )
     timing.time_in_turns(["p", "s"], ["1", "2", "3"])
     assert order == ["p1", "s1", "s2", "p2", "p3", "s3"]
 
