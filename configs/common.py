@@ -49,6 +49,7 @@ def draft(
         "layers": 0,
         "tree": 0,
         "tree_shape": "",
+        "tree_rates": (),
         "confidence": 0.0,
         "draft_vocab": 0,
         "count_vocab": False,

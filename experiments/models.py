@@ -110,6 +110,15 @@ class DeclaredModels(Models):
         super().__init__(config, study, lambda: ["a"])
         self.tokenizer = ByteTokenizer()
 
+    def engine(self, label: str, k: int) -> Engine:
+        """A drafter's own tables cannot be put on devices that are not here."""
+
+        def declared(leaf: Any) -> Any:
+            return jax.eval_shape(lambda: leaf) if isinstance(leaf, jax.Array) else leaf
+
+        engine = super().engine(label, k)
+        return engine.replace(drafter=jax.tree.map(declared, engine.drafter))
+
     def _devices(self) -> Sequence[Any]:
         return self._described
 

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from specjax import InputError, Settings
 from specjax.core.lossy import Lenient, Simulated
 from specjax.engine.engine import MAX_BATCH_SIZE
-from specjax.engine.factories import verifier_named
+from specjax.engine.factories import has_parameter, verifier_named
 from specjax.engine.method import MAX_K, Method
 from specjax.engine.request import check_whole
 
@@ -52,8 +52,17 @@ def scored_k(draft: ConfigDict, temperature: float) -> int:
 
 
 def method_of(draft: ConfigDict, k: int | None = None) -> Method:
-    options = ("tree", "tree_shape", "confidence", "draft_vocab", "intersect_tokenizers")
-    return Method(draft.model, k, **{name: draft[name] for name in options if draft[name]})
+    names = (
+        "tree",
+        "tree_shape",
+        "tree_rates",
+        "confidence",
+        "draft_vocab",
+        "intersect_tokenizers",
+    )
+    method = Method(draft.model, **{name: draft[name] for name in names if draft[name]})
+    sets_its_own = method.kind == "factory" and not has_parameter(method.source, "k")
+    return method if sets_its_own else dataclasses.replace(method, k=k)
 
 
 def model_of(draft: ConfigDict) -> str | None:

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -25,8 +26,21 @@ def test_the_example_drafter_keeps_the_contract_and_runs_by_name(tmp_path):
         line.split() for line in re.findall(r"^    (specjax .*favourite.*)", page, re.MULTILINE)
     ]
     assert len(commands) == 2
-    for command in (["contract.py"], *(["-P", "-m", *command] for command in commands)):
-        subprocess.run([sys.executable, *command], cwd=tmp_path, check=True)
+    study = "--config.studies.spec_bench"
+    experiment = [
+        "-m",
+        "experiments.run",
+        f"--config={ROOT}/configs/methods.py:tiny",
+        "--workdir=out",
+    ]
+    experiment += [f"{study}.drafts.lookup.model=favourite:make", f"{study}.scored=2"]
+    for command in (["contract.py"], *(["-P", "-m", *command] for command in commands), experiment):
+        subprocess.run(
+            [sys.executable, *command],
+            cwd=tmp_path,
+            env=os.environ | {"PYTHONPATH": str(ROOT)},
+            check=True,
+        )
 
 
 def test_relative_links_lead_somewhere():

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from flax import struct
 
 from specjax.core import Draft, Prefill, Tokens, Tree, Turn, rows, verify_gumbel
-from specjax.core.sampling import favour
+from specjax.core.sampling import favour, standardise
 from specjax.drafters.levels import Frontier, block_size, grow
 from specjax.drafters.predictor import PredictorDrafter
 
 # A greedy or coupled target takes one best token, which the draft's softmax underrates.
 SHARPNESS = 1.5
+FILTERED_OUT = 30.0  # More than Gumbel noise makes up for.
 
 
 class DynamicTreeDrafter(PredictorDrafter):
@@ -72,6 +73,8 @@ def _log_chances(turn: Turn, level: jax.Array, logits: jax.Array) -> jax.Array:
     """The draft's guess at how likely the target is to take each token."""
     temperature = turn.sampling.temperature[:, None, None]
     sampled = (logits - logits.max(-1, keepdims=True)) / temperature
+    # What the draft's filters remove, the target's are likely to: it gets only the nodes left over.
+    sampled -= FILTERED_OUT * (standardise(logits, turn.sampling)[0] == 0)
     if turn.coupled:
         noise = jax.vmap(favour, (0, None))(turn.keys[:, level], logits.shape[-1])
         sampled = SHARPNESS * (sampled + noise[:, None])

@@ -1,5 +1,6 @@
 """Two drafters in one: the second drafts for the rows where the first has nothing."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -65,6 +66,8 @@ class FallbackDrafter(struct.PyTreeNode):
     def update(self, state: tuple[Any, Any], outcome: Outcome) -> tuple[Any, Any]:
         return self.first.update(state[0], outcome), self.second.update(state[1], outcome)
 
-    def remember(self, state: tuple[Any, Any]) -> Self:
-        remember = getattr(self.second, "remember", None)
-        return self if remember is None else self.replace(second=remember(state[1]))
+    @property
+    def remember(self) -> Callable[[tuple[Any, Any]], Self]:
+        """It has this only if `second` does."""
+        remember = self.second.remember  # type: ignore[attr-defined]
+        return lambda state: self.replace(second=remember(state[1]))

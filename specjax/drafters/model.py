@@ -8,7 +8,7 @@ from flax import struct
 from jax import lax
 
 from specjax.core import Model, Outcome, Prefill, Tokens, Tree, Turn, rows
-from specjax.drafters.vocabularies import Vocabulary
+from specjax.drafters.vocabularies import MAX_PIECES, Vocabulary
 
 
 class ModelState(struct.PyTreeNode):
@@ -16,6 +16,9 @@ class ModelState(struct.PyTreeNode):
     text: Tokens  # The committed tokens in the model's ids; past the length, the chain it has read.
     cached: jax.Array  # [B] int32: tokens committed in the cache, at most all but the last
     read: jax.Array  # [B] int32: those, and the pending ones that follow on from them
+    # [B] int32: how far the text may outgrow its `stretch`. The buffer's size would do as a limit,
+    # but depends on the other rows.
+    spare: jax.Array
 
 
 class ModelPredictor(struct.PyTreeNode):
@@ -31,11 +34,11 @@ class ModelPredictor(struct.PyTreeNode):
     hidden_layers = ()
 
     def init(self, prompt: Tokens, target: Prefill, room: int) -> ModelState:
-        room *= self.vocabulary.stretch
+        room = room * self.vocabulary.stretch + MAX_PIECES
         prefill = self.model.prefill(self.vocabulary.spell_prompt(prompt), room)
         text = prefill.context.replace(ids=jnp.pad(prefill.context.ids, ((0, 0), (0, room))))
         cached = jnp.maximum(text.length - 1, 0)
-        return ModelState(prefill.cache, text, cached, cached)
+        return ModelState(prefill.cache, text, cached, cached, jnp.full_like(cached, MAX_PIECES))
 
     def extend(
         self,
@@ -49,7 +52,7 @@ class ModelPredictor(struct.PyTreeNode):
         slots = max(count, self.slots if tree is None else min(self.slots, tree.depth.shape[1]))
         own = jnp.pad(self.vocabulary.own_ids(nodes.ids), ((0, 0), (0, slots - count)))
         at = text.length - 1 + offset
-        length = jnp.where(self._has_room(text, at), nodes.length, 0)
+        length = jnp.where((text.length > 0) & (at < self.model.context_length), nodes.length, 0)
         unread = jnp.where(first & (length > 0), text.length - state.cached, 0)
         # A loop costs a small model some 4% of each step, even if it goes round only once.
         loops = self.slots > 2 or tree is not None
@@ -78,20 +81,17 @@ class ModelPredictor(struct.PyTreeNode):
         ids = rows.write(text.ids, at, own, (chained & ~first).astype(jnp.int32))
         read = jnp.where(chained, at + 1, jnp.where(first, cached, state.read))
         logits = jnp.where((length > 0)[:, None, None], logits, jnp.nan)
-        state = ModelState(cache, text.replace(ids=ids), cached, read)
+        state = ModelState(cache, text.replace(ids=ids), cached, read, state.spare)
         return self.vocabulary.target_logits(logits), state, turn.cache
 
     def update(self, state: ModelState, outcome: Outcome) -> ModelState:
-        text, new = state.text, self.vocabulary.spell(outcome.emitted)
+        most = state.spare + self.vocabulary.stretch * outcome.emitted.length
+        text, new = state.text, self.vocabulary.spell(outcome.emitted, most)
         guessed = rows.take(text.ids, text.length[:, None] + jnp.arange(new.ids.shape[1]))
         right = text.length + rows.first_true(guessed != new.ids)
         text = Tokens(
             rows.write(text.ids, text.length, new.ids, new.length), text.length + new.length
         )
         cached = jnp.minimum(jnp.minimum(right, state.read), text.length - 1).clip(state.cached)
-        return ModelState(
-            self.model.commit(state.cache, cached - state.cached), text, cached, cached
-        )
-
-    def _has_room(self, text: Tokens, at: jax.Array) -> jax.Array:
-        return (text.length > 0) & (at < min(self.model.context_length, text.ids.shape[1]))
+        cache = self.model.commit(state.cache, cached - state.cached)
+        return ModelState(cache, text, cached, cached, most - new.length)

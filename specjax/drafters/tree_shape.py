@@ -56,13 +56,13 @@ class TreeShape:
 
 def best_tree(rates: Sequence[float], size: int, depth: int) -> TreeShape:
     """The most `expected_tokens` from at most `size` nodes below the root, and `depth` levels."""
-    if not (rates and all(rate > 0 for rate in rates) and math.fsum(rates) <= 1 + 1e-6):
-        raise InputError(f"a tree's rates must be above 0 and add up to at most 1, not {rates}")
+    if not (all(rate >= 0 for rate in rates) and 0 < math.fsum(rates) <= 1 + 1e-6):
+        raise InputError(f"a tree's rates must be chances that add up to at most 1, not {rates}")
 
     @functools.cache
     def best(nodes: int, levels: int, rank: int) -> tuple[float, _Children]:
         """The children from `rank` on: the first gets some nodes, and the others the rest."""
-        if not (nodes and levels) or rank == len(rates):
+        if not (nodes and levels) or not any(rates[rank:]):
             return 0.0, ()
         choices = []
         for own in range(1, nodes + 1):

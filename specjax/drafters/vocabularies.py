@@ -1,6 +1,7 @@
 """Between a target's token ids and a draft model's."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Protocol, Self
 
@@ -18,10 +19,10 @@ MAX_PIECES = 8  # Of a token that takes more, the draft reads only the last ones
 class Vocabulary(Protocol):
     @property
     def stretch(self) -> int:
-        """How many times as many slots as the target's the draft's buffers get."""
+        """How many of its own tokens the draft may read for each of the target's, on average."""
 
-    def spell(self, tokens: Tokens) -> Tokens:
-        """The target's tokens as the draft reads them."""
+    def spell(self, tokens: Tokens, most: jax.Array) -> Tokens:
+        """The target's tokens as the draft reads them: the last `most` [B], if they make more."""
 
     def spell_prompt(self, prompt: Tokens) -> Tokens: ...
 
@@ -41,11 +42,11 @@ class SharedIds:
     target_size: int
     stretch = 1
 
-    def spell(self, tokens: Tokens) -> Tokens:
+    def spell(self, tokens: Tokens, most: jax.Array) -> Tokens:
         return tokens.replace(ids=self.own_ids(tokens.ids))
 
     def spell_prompt(self, prompt: Tokens) -> Tokens:
-        return self.spell(prompt)
+        return self.spell(prompt, prompt.length)
 
     def own_ids(self, ids: jax.Array) -> jax.Array:
         """Id 0 stands in for the target's ids that the draft lacks."""
@@ -97,20 +98,25 @@ class Intersection(struct.PyTreeNode):
         put = jax.device_put
         return cls(put(shared), put(pieces), put(counts), tuple(start))
 
-    def spell(self, tokens: Tokens, width: int | None = None) -> Tokens:
+    def spell(self, tokens: Tokens, most: jax.Array, width: int | None = None) -> Tokens:
         counts = jnp.where(tokens.mask, self.counts[tokens.ids], 0)
         ends = jnp.cumsum(counts, axis=1)
-        at = jnp.arange(width or tokens.ids.shape[1] * MAX_PIECES)
-        token = jax.vmap(lambda ends: jnp.searchsorted(ends, at, side="right"))(ends)
+        length = jnp.minimum(ends[:, -1], most)
+        at = (ends[:, -1] - length)[:, None] + jnp.arange(width or counts.shape[1] * MAX_PIECES)
+        token = jax.vmap(functools.partial(jnp.searchsorted, side="right"))(ends, at)
         piece = (at - rows.take(ends - counts, token)).clip(0, MAX_PIECES - 1)
-        return Tokens(
-            self.pieces[rows.take(tokens.ids, token), piece], ends[:, -1].clip(0, at.size)
-        )
+        return Tokens(self.pieces[rows.take(tokens.ids, token), piece], length)
 
     def spell_prompt(self, prompt: Tokens) -> Tokens:
-        spelt = self.spell(prompt, self.stretch * prompt.ids.shape[1])
+        width = self.stretch * prompt.ids.shape[1] + MAX_PIECES
+        spelt = self.spell(prompt, self.stretch * prompt.length + MAX_PIECES, width)
         start = jnp.tile(jnp.array(self.start, jnp.int32), (len(prompt.ids), 1))
-        return Tokens(jnp.concatenate([start, spelt.ids], 1), len(self.start) + spelt.length)
+        # The target's own start token may already spell it.
+        size = len(self.start)
+        twice = size * ((spelt.ids[:, :size] == start).all(-1) & (spelt.length >= size))
+        ids = jnp.concatenate([start, spelt.ids], axis=1)
+        ids = rows.take(ids, twice[:, None] + jnp.arange(ids.shape[1]))
+        return Tokens(ids, size - twice + spelt.length)
 
     def own_ids(self, ids: jax.Array) -> jax.Array:
         return self.pieces[ids, 0]

@@ -147,7 +147,9 @@ class Engine:
 
     @functools.cached_property
     def programs(self) -> Programs:
-        return Programs(self.target, self.drafter, self.verifier or best_verifier(self.drafter))
+        # Plain decoding has nothing to verify, so a verifier need not handle an empty draft.
+        chosen = None if self.drafter is None else self.verifier
+        return Programs(self.target, self.drafter, chosen or best_verifier(self.drafter))
 
 
 def rounds_per_call(rows: Sequence[Row]) -> int:

@@ -5,7 +5,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -39,6 +39,10 @@ def import_factory(name: str) -> Callable[..., Any]:
     if not callable(factory := getattr(module, attribute, None)):
         raise InputError(f"the module {module_name} has no function or class {attribute!r}")
     return factory
+
+
+def has_parameter(name: str, parameter: str) -> bool:
+    return parameter in inspect.signature(import_factory(name)).parameters
 
 
 def make_drafter(name: str, **offered: Any) -> Drafter:
@@ -83,6 +87,8 @@ def verifier_named(verifier: str | Verifier | None) -> Verifier | None:
         raise InputError(
             f"{verifier} must be a verifier(key, draft, target_probs), or give one when called"
         )
+    if not isinstance(made, Hashable):
+        raise InputError(f"{verifier} must be hashable, as a function or a frozen dataclass is")
     return made
 
 

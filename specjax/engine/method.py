@@ -6,6 +6,8 @@ import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax
+
 from specjax import defaults, drafters
 from specjax.checkpoints import Tokenizer
 from specjax.checkpoints.tokenizers import token_texts
@@ -176,6 +178,10 @@ class Method:
         if tokenizer is None:
             raise InputError(
                 "the search for layers to skip needs a tokenizer; or name them: skip:6-"
+            )
+        if isinstance(jax.tree.leaves(target)[0], jax.ShapeDtypeStruct):
+            raise InputError(
+                "the search for layers to skip needs weights; to plan, name them: skip:6-"
             )
         logger.info("Searching for the sublayers to skip")
         texts = sample_prompts(target.is_encoder_decoder)[:SEARCH_PROMPTS]

@@ -53,13 +53,6 @@ def _jit(structure: Any, one_pass: Pass) -> Callable[..., tuple[State, Any]]:
     return jax.jit(run, donate_argnums=1)
 
 
-def _with_running(engine: Engine, rows: Sequence[Row], count: int) -> State:
-    batch = engine.begin(rows[:count], engine.shape_of(rows))
-    if count < len(rows):
-        batch.advance(1)  # A drafter learns from its first round which rows are idle.
-    return batch.state
-
-
 class PassTimer:
     """Times the passes just after the prompts in `rows`. Call `sample` between other timings.
 
@@ -76,7 +69,8 @@ class PassTimer:
             (_jit(structure, one_pass), count)
             for one_pass, count in [(_step, plain), (_draft, speculative), (_verify, speculative)]
         ]
-        self._states = {count: _with_running(engine, rows, count) for count in sorted({*running})}
+        shape = engine.shape_of(rows)
+        self._states = {n: engine.begin(rows[:n], shape).state for n in sorted({*running})}
         self._samples: list[list[float]] = []
         self._time_each()  # Compiles.
 

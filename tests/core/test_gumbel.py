@@ -44,11 +44,14 @@ def test_the_small_pair_matches_as_often_as_the_formula_says(size):
     assert np.mean(state.log.origin[:, 0] == Origin.ACCEPTED) == pytest.approx(0.631, abs=0.02)
 
 
-def test_a_dynamic_tree_knows_the_targets_noise():
+@pytest.mark.parametrize("top_k", [0, 2])
+def test_a_dynamic_tree_knows_the_targets_noise_and_filters(top_k):
     """With the target as its own draft, its one guess is the very draw."""
     target = constant(np.log(P))
     drafter = DynamicTreeDrafter(drafting(target, 1).predictor, 1, 1)
-    state = decode(target, drafter, [[0]] * 200, 1, verifier=verify_gumbel, temperature=1.0)
+    state = decode(
+        target, drafter, [[0]] * 200, 1, verifier=verify_gumbel, top_k=top_k, temperature=1.0
+    )
     assert (state.log.origin[:, 0] == Origin.ACCEPTED).all()
 
 

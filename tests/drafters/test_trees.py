@@ -31,7 +31,9 @@ def test_sequoias_programme():
     assert best_tree(rates, 99, 2).parents == (0, 0, 1, 1, 2, 2)
 
 
-@pytest.mark.parametrize("rates", [(0.5, 0.2, 0.1), (0.1, 0.05, 0.7), (0.3, 0.3, 0.3)])
+@pytest.mark.parametrize(
+    "rates", [(0.5, 0.2, 0.1), (0.1, 0.05, 0.7), (0.3, 0.3, 0.3), (0.6, 0, 0.2)]
+)
 def test_no_other_shape_is_better(rates):
     shapes = [
         TreeShape(parents)

@@ -30,8 +30,8 @@ def test_other_tokens_are_spelt_in_pieces_with_one_start_token():
     ours, theirs = ["un", "happy", "?", b"<s>", b"<x>"], ["u", "un", "h", "appy", b"<s>", "<", "x"]
     vocabulary = intersection(ours, theirs, start=[4])
     tokens = Tokens.of([[0, 1, 2, 0], [4, 3]])
-    assert as_lists(vocabulary.spell(tokens)) == [[1, 2, 3, 1], [4]]
-    assert as_lists(vocabulary.spell_prompt(tokens))[0] == [4, 1, 2, 3, 1]
+    assert as_lists(vocabulary.spell(tokens, np.array([3, 9]))) == [[2, 3, 1], [4]]
+    assert as_lists(vocabulary.spell_prompt(tokens)) == [[4, 1, 2, 3, 1], [4]]
     with pytest.raises(InputError, match="no token in common"):
         intersection("ab", "c")
 
@@ -48,6 +48,20 @@ def test_the_draft_reads_on_as_if_it_had_no_cache():
         spelt = [piece for token in text for piece in [[1], [0], [1, 0, 0], []][token]]
         expected = toys.reference_probs(draft.logits_after(spelt))
         np.testing.assert_allclose(q, [*expected[::-1], 0, 0], atol=1e-6)
+
+
+def test_a_long_spelling_is_cut_alike_whatever_the_buffers():
+    target = toys.random_toy(0, 3)
+    vocabulary = intersection(["a", "b", "abbabbab"], "ba")
+    drafter = ChainDrafter(ModelPredictor(toys.random_toy(1, 2), vocabulary, 3), 2)
+    tight, roomy = (
+        toys.decode(
+            target, drafter, [[2, 2, 2]] * 16, 12, width=size, buffer=4 * size, temperature=1.0
+        )
+        for size in (3, 20)
+    )
+    assert toys.outputs(tight) == toys.outputs(roomy)
+    assert all(one.drafted for one in toys.rounds(tight))
 
 
 def test_a_tokens_text_keeps_its_leading_space(tmp_path):

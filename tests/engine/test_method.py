@@ -23,6 +23,14 @@ def needy(size): ...
 def rule():
     return core.verify_block
 
+class Unhashable:
+    __hash__ = None
+    def __call__(self, key, draft, target_probs): ...
+
+def needs_a_draft(key, draft, target_probs):
+    assert draft.tokens.size
+    return core.verify_tokens(key, draft, target_probs)
+
 class Plain:
     size, hidden_layers, init, propose, update = 1, (), None, None, None
 """
@@ -62,6 +70,8 @@ def test_what_the_options_give(draft, options, kind, size, depth):
 def test_a_verifier_or_its_factory_by_name():
     for name in ("own_methods:rule", "specjax.core:verify_block", "block"):
         assert specjax.load(TINY, "lookup", verifier=name).verifier is core.verify_block
+    engine = specjax.load(TINY, "lookup", verifier="own_methods:needs_a_draft")
+    assert len(engine.replace(drafter=None).generate("a", max_new_tokens=2).tokens) == 2
 
 
 @pytest.mark.parametrize(
@@ -88,6 +98,7 @@ def test_a_verifier_or_its_factory_by_name():
         ("own_methods:rule", {}, "lacks size"),
         ("own_methods:Plain", {}, "must give a pytree"),
         (None, {"verifier": "own_methods:copier"}, "must be a verifier"),
+        (None, {"verifier": "own_methods:Unhashable"}, "must be hashable"),
         (drafters.LookupDrafter(3), {}, "engine.replace"),
     ],
 )
