@@ -1,5 +1,8 @@
 """The round, and the loop around it. Plain decoding is the same code with `drafter=None`."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -24,12 +27,7 @@ def step(
         draft, state = propose(target, drafter, state, coupled)
 
     with jax.named_scope("score"):
-        output, cache = target.extend(
-            state.cache,
-            nodes_of(state, draft),
-            tree=draft.tree,
-            hidden_layers=hidden_layers_of(drafter),
-        )
+        output, cache = _score(target, drafter, state, draft)
         target_probs, usable = distribution(output.logits, state.sampling, state.history, draft)
 
     with jax.named_scope("verify"):
@@ -181,6 +179,33 @@ def nodes_of(state: State, draft: Draft) -> Tokens:
     """The root and the drafted tokens; nothing in a finished row."""
     ids = jnp.concatenate([state.history.tokens.last[:, None], draft.tokens], axis=1)
     return Tokens(ids, jnp.where(state.running, 1 + draft.length, 0))
+
+
+def _score(
+    target: Model, drafter: Drafter | None, state: State, draft: Draft
+) -> tuple[Output, Any]:
+    """The target's pass over the root and the draft.
+
+    Ten empty places cost a CPU a tenth of a pass, so a drafter that is `often_empty` gets a narrow
+    one for the rounds in which no row has a draft.
+    """
+    nodes = nodes_of(state, draft)
+    extend = functools.partial(target.extend, hidden_layers=hidden_layers_of(drafter))
+
+    def wide(cache: Any) -> tuple[Output, Any]:
+        return extend(cache, nodes, tree=draft.tree)
+
+    def narrow(cache: Any) -> tuple[Output, Any]:
+        output, cache = extend(cache, nodes.replace(ids=nodes.ids[:, :1]))
+        padding = ((0, 0), (0, draft.tokens.shape[1]), (0, 0))
+        return jax.tree.map(lambda array: jnp.pad(array, padding), output), cache
+
+    def either(cache: Any) -> tuple[Output, Any]:
+        return lax.cond((nodes.length > 1).any(), wide, narrow, cache)
+
+    if not getattr(drafter, "often_empty", False):
+        return wide(state.cache)
+    return lax.platform_dependent(state.cache, cpu=either, default=wide)
 
 
 def _check_verdict(verdict: Verdict, draft: Draft) -> None:

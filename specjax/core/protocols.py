@@ -59,8 +59,9 @@ class Turn(struct.PyTreeNode):
 
 
 class Drafter(Protocol):
-    """It may also have `depth` (K, if less than N), `verifier` (the one that suits it best), and
-    `remember(state)`, which gives the drafter for the next batch once a batch has ended."""
+    """It may also have `depth` (K, if less than N), `verifier` (the one that suits it best),
+    `often_empty` (true if most rounds have no draft), and `remember(state)`, which gives the
+    drafter for the next batch once a batch has ended."""
 
     @property
     def size(self) -> int:

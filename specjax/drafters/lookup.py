@@ -21,6 +21,7 @@ class LookupDrafter(struct.PyTreeNode):
     min_match: int = struct.field(pytree_node=False, default=2)
     growth: float = struct.field(pytree_node=False, default=1.0)
     hidden_layers = ()
+    often_empty = True
     verifier = verify_gumbel  # On point masses it accepts as much as any rule.
 
     def init(self, prompt: Tokens, target: Prefill, room: int) -> Tokens:
