@@ -1,8 +1,5 @@
 """The round, and the loop around it. Plain decoding is the same code with `drafter=None`."""
 
-import functools
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -21,17 +18,27 @@ def step(
     target: Model, drafter: Drafter | None, state: State, verifier: Verifier = verify_tokens
 ) -> State:
     """One round for the whole batch: draft, score, verify, commit."""
-    coupled = getattr(verifier, "coupled", False)
-
     with jax.named_scope("draft"):
-        draft, state = propose(target, drafter, state, coupled)
+        draft, state = propose(target, drafter, state, is_coupled(verifier))
+    if is_coupled(verifier) and getattr(drafter, "often_empty", False):
+        return _plain_if_empty(target, drafter, state, draft, verifier)
+    return _after_drafting(target, drafter, state, draft, verifier)
 
+
+def _after_drafting(
+    target: Model, drafter: Drafter | None, state: State, draft: Draft, verifier: Verifier
+) -> State:
     with jax.named_scope("score"):
-        output, cache = _score(target, drafter, state, draft)
+        output, cache = target.extend(
+            state.cache,
+            nodes_of(state, draft),
+            tree=draft.tree,
+            hidden_layers=hidden_layers_of(drafter),
+        )
         target_probs, usable = distribution(output.logits, state.sampling, state.history, draft)
 
     with jax.named_scope("verify"):
-        _, keys = round_keys(state, draft.tokens.shape[1], coupled)
+        _, keys = round_keys(state, draft.tokens.shape[1], is_coupled(verifier))
         verdict = jax.vmap(verifier)(keys, draft, target_probs)
         _check_verdict(verdict, draft)
 
@@ -136,6 +143,10 @@ def round_keys(state: State, size: int, coupled: bool) -> tuple[jax.Array, jax.A
     return jax.vmap(of_row)(state.keys, state.history.generated)
 
 
+def is_coupled(verifier: Verifier) -> bool:
+    return getattr(verifier, "coupled", False)
+
+
 def room_for(drafter: Drafter | None, max_new_tokens: int) -> int:
     return max_new_tokens + (0 if drafter is None else drafter.size) + 1
 
@@ -181,31 +192,22 @@ def nodes_of(state: State, draft: Draft) -> Tokens:
     return Tokens(ids, jnp.where(state.running, 1 + draft.length, 0))
 
 
-def _score(
-    target: Model, drafter: Drafter | None, state: State, draft: Draft
-) -> tuple[Output, Any]:
-    """The target's pass over the root and the draft.
+def _plain_if_empty(
+    target: Model, drafter: Drafter | None, state: State, draft: Draft, verifier: Verifier
+) -> State:
+    """Ten empty places cost a CPU a tenth of a round, so with no draft in any row it takes a plain
+    step. The verifier must be coupled, or a row's token would depend on the others' drafts."""
 
-    Ten empty places cost a CPU a tenth of a pass, so a drafter that is `often_empty` gets a narrow
-    one for the rounds in which no row has a draft.
-    """
-    nodes = nodes_of(state, draft)
-    extend = functools.partial(target.extend, hidden_layers=hidden_layers_of(drafter))
+    def wide(state: State) -> State:
+        return _after_drafting(target, drafter, state, draft, verifier)
 
-    def wide(cache: Any) -> tuple[Output, Any]:
-        return extend(cache, nodes, tree=draft.tree)
+    def plain(state: State) -> State:
+        return _after_drafting(target, drafter, state, propose(target, None, state)[0], verifier)
 
-    def narrow(cache: Any) -> tuple[Output, Any]:
-        output, cache = extend(cache, nodes.replace(ids=nodes.ids[:, :1]))
-        padding = ((0, 0), (0, draft.tokens.shape[1]), (0, 0))
-        return jax.tree.map(lambda array: jnp.pad(array, padding), output), cache
+    def either(state: State) -> State:
+        return lax.cond((state.running & (draft.length > 0)).any(), wide, plain, state)
 
-    def either(cache: Any) -> tuple[Output, Any]:
-        return lax.cond((nodes.length > 1).any(), wide, narrow, cache)
-
-    if not getattr(drafter, "often_empty", False):
-        return wide(state.cache)
-    return lax.platform_dependent(state.cache, cpu=either, default=wide)
+    return lax.platform_dependent(state, cpu=either, default=wide)
 
 
 def _check_verdict(verdict: Verdict, draft: Draft) -> None:

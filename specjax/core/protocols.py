@@ -60,8 +60,8 @@ class Turn(struct.PyTreeNode):
 
 class Drafter(Protocol):
     """It may also have `depth` (K, if less than N), `verifier` (the one that suits it best),
-    `often_empty` (true if most rounds have no draft), and `remember(state)`, which gives the
-    drafter for the next batch once a batch has ended."""
+    `remember(state)` (the drafter for the next batch, once one has ended), and `often_empty` (if
+    true, a round with no draft may be a plain step, whose `Outcome` has N = 0)."""
 
     @property
     def size(self) -> int:
