@@ -59,16 +59,13 @@ def _studies(
 
     sentences = task("wmt_ende", style)
     recycle = draft("recycle", (6,), tree=48, warm_up=scale * 30, warm_up_target=chat[1])
-    copying = {"lookup": draft("lookup", (COPIED,))}
+    on_chat = _every_method(*chat[1:], skip, recycle, count_vocab=False)
+    copying = {"lookup": on_chat.pop("lookup")}  # On its own it is quick to time again.
     limits = {"max_new_tokens": max_new_tokens, **TIMED_ONLY}
+    questions = task("spec_bench", "chat")
     return {
-        "spec_bench": study(
-            chat[0],
-            _every_method(*chat[1:], skip, recycle, count_vocab=False),
-            task("spec_bench", "chat"),
-            timed=scale * 12,
-            **limits,
-        ),
+        "spec_bench": study(chat[0], on_chat, questions, timed=scale * 12, **limits),
+        "spec_bench_lookup": study(chat[0], copying, questions, timed=scale * 12, **limits),
         "edits": study(
             chat[0], copying, task("file:configs/edits.jsonl", "chat"), timed=20, **limits
         ),
