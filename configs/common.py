@@ -4,12 +4,14 @@ A field that is added must default to 0, "", () or False, with the behaviour fro
 folder that lacks the field then still matches its config.
 """
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from specjax.errors import InputError
+from specjax.training.recipe import Recipe
 
 PRESETS = ("tiny", "cpu", "tpu")
 HERE = Path(__file__).parent
@@ -79,8 +81,22 @@ def study(
         "simulated_alpha": 0.0,
         "unpredicted": False,
         "shared_prefill": False,
+        "baseline": "",
     }
     return _with_defaults({"target": target, "drafts": drafts, "task": task, **defaults}, fields)
+
+
+def training(target: str, task: ConfigDict, draft: str = "", **fields: Any) -> ConfigDict:
+    """Other fields name its result as `trained/NAME`. It also has the fields of `Recipe`."""
+    defaults = {
+        "tokenizer": "",
+        "examples": 0,
+        "temperature": 0.0,
+        "max_new_tokens": 128,
+        "cached": True,
+        **dataclasses.asdict(Recipe()),
+    }
+    return _with_defaults({"target": target, "draft": draft, "task": task, **defaults}, fields)
 
 
 def experiment(
@@ -90,6 +106,7 @@ def experiment(
     tpu: tuple[str, str] = ("v4:2x2x1", "model=4"),
     run_code: bool = False,
     verifier: str = "token",  # The papers' Algorithm 1.
+    trainings: dict[str, ConfigDict] | None = None,
 ) -> ConfigDict:
     """`tpu` is that preset's topology and mesh."""
     topology, mesh = tpu if preset == "tpu" else ("", "")
@@ -97,6 +114,7 @@ def experiment(
         {
             "name": name,
             "preset": preset,
+            "trainings": trainings or {},
             "studies": studies,
             "only": "",
             "data_dir": str(HERE / "tiny_data") if preset == "tiny" else "",

@@ -13,7 +13,7 @@ from specjax import Completion, Engine, InputError
 from specjax.intervals import bootstrap
 from specjax.measure.comparison import Run, compare
 from specjax.measure.replay import overlaps
-from specjax.measure.timing import summarise
+from specjax.measure.timing import speedup_interval, summarise, time_ratio
 
 Progress = Callable[[float], object]  # Called with each further share of the cell that is done.
 
@@ -66,16 +66,40 @@ def _time(cell: Cell, materials: Materials, progress: Progress) -> tuple[list[Js
     )
     categories = [example.category for example in materials.task(study.timed).examples]
     figures, outputs = [], [{"k": 0, **_output(c)} for c in plain.completions]
-    for (label, _), (run, comparison) in zip(timed, results, strict=True):
+    runs = dict(zip(timed, (run for run, _ in results), strict=True))
+    for (label, k), (run, comparison) in zip(timed, results, strict=True):
         accepted = collections.Counter(r.accepted for c in run.completions for r in c.by_round)
         row = _about_draft(label, materials) | dataclasses.asdict(comparison)
         row["plain"] |= _spread(plain)
         row["speculative"] |= _spread(run)
         row["rounds_by_accepted"] = [accepted[count] for count in range(comparison.k + 1)]
         row["by_category"] = _by_category(plain, run, categories) if cell.batch_size == 1 else {}
+        row["tokens_per_round_interval"] = _ratio(*_tokens_and_rounds(run))["interval"]
+        if label != study.baseline and (baseline := runs.get((study.baseline, k))):
+            row["gains"] = _gains(baseline, run)
         figures.append(row | {"simulated_alpha": study.simulated_alpha or None})
         outputs += [{"draft": label, "k": comparison.k, **_output(c)} for c in run.completions]
     return figures, outputs
+
+
+def _tokens_and_rounds(run: Run) -> tuple[list[int], list[int]]:
+    return [len(c.tokens) for c in run.completions], [c.rounds for c in run.completions]
+
+
+def _gains(baseline: Run, run: Run) -> Json:
+    """As ratios to the baseline draft's, with intervals paired by prompt and by batch."""
+    (old_tokens, old_rounds), (tokens, rounds) = map(_tokens_and_rounds, (baseline, run))
+    columns = (old_rounds, old_tokens, rounds, tokens)
+    return {
+        "tokens_per_round": {
+            "value": time_ratio(*columns),
+            "interval": bootstrap(time_ratio, *columns),
+        },
+        "speed": {
+            "value": baseline.side.ms_per_token / run.side.ms_per_token,
+            "interval": speedup_interval(baseline.timings, run.timings),
+        },
+    }
 
 
 def _by_category(plain: Run, run: Run, categories: Sequence[str | None]) -> Json:
@@ -139,8 +163,15 @@ def _alphas(
         pairs = zip(shared, categories, strict=True)
         return _mean([one[:, draft, lenience] for one, own in pairs if category in (None, own)])
 
+    def gain(draft: int) -> Json:
+        """Over the baseline draft's α, along the same tokens."""
+        baseline = list(study.drafts).index(study.baseline)
+        sums = [float((one[:, draft, 0] - one[:, baseline, 0]).sum()) for one in shared]
+        return {} if draft == baseline else {"gain": _ratio(sums, list(map(len, shared)))}
+
     return [
         _about_draft(label, materials)
+        | (gain(draft) if study.baseline else {})
         | {
             "examples": len(rows),
             "tokens": sum(map(len, texts)),
@@ -156,6 +187,10 @@ def _alphas(
 
 def _mean(per_example: Sequence[np.ndarray]) -> Json:
     """The mean over all tokens, with an interval over examples."""
-    sums, counts = [float(one.sum()) for one in per_example], list(map(len, per_example))
+    mean = _ratio([float(one.sum()) for one in per_example], list(map(len, per_example)))
+    return mean | {"value": min(1.0, mean["value"])}
+
+
+def _ratio(sums: Sequence[float], counts: Sequence[int]) -> Json:
     interval = bootstrap(lambda sums, counts: sums.sum() / counts.sum(), sums, counts)
-    return {"value": min(1.0, sum(sums) / sum(counts)), "interval": interval}
+    return {"value": sum(sums) / sum(counts), "interval": interval}

@@ -5,22 +5,25 @@ import sys
 import jax
 from ml_collections import ConfigDict
 
-from experiments.models import DeclaredModels
-from experiments.plan import chosen_cells
+from experiments.models import DeclaredModels, open_shape
+from experiments.plan import chosen_cells, recipe_of
+from experiments.trainings import outlining
 from experiments.workdir import Json
 from specjax import InputError
 from specjax.checkpoints.fill import bytes_per_device
+from specjax.engine.meshes import make_mesh
 from specjax.engine.packing import Shape, shape_for
 from specjax.measure.replay import compile_overlaps
 from specjax.planning import compiled
 from specjax.planning.hardware import Topology
+from specjax.planning.training import training_memory
 
 UNLIMITED_SOURCE_TOKENS = 448  # Taken for a task that sets no limit.
 WORDING_TOKENS = 64
 
 
 def check_fit(config: ConfigDict) -> list[Json]:
-    """A line for each study."""
+    """A line for each training and each study."""
     if not config.topology:
         raise InputError("this config names no topology; set one, as in --config.topology=v4:2x2x1")
     topology = Topology.parse(config.topology)
@@ -32,17 +35,19 @@ def check_fit(config: ConfigDict) -> list[Json]:
     devices = topology.devices()
     capacity = devices[0].device_memory_bytes_limit
     lines = []
-    for name in dict.fromkeys(cell.study for cell in chosen_cells(config)):
-        print(f"Compiling the study {name}", file=sys.stderr)
+    for name, trains in dict.fromkeys(
+        (c.study, c.kind == "training") for c in chosen_cells(config)
+    ):
+        print(f"Compiling the {'training' if trains else 'study'} {name}", file=sys.stderr)
         try:
-            needed = _bytes_needed(config, config.studies[name], devices)
+            needed = (_bytes_to_train if trains else _bytes_needed)(config, name, devices)
         except jax.errors.JaxRuntimeError as error:
             if not compiled.is_out_of_memory(error):
                 raise
             needed = None
         lines.append(
             {
-                "Study": name,
+                "Training" if trains else "Study": name,
                 "GB per device": "too many" if needed is None else needed / 1e9,
                 "Of": capacity / 1e9,
                 "Fits": needed is not None and needed <= capacity,
@@ -51,8 +56,23 @@ def check_fit(config: ConfigDict) -> list[Json]:
     return lines
 
 
-def _bytes_needed(config: ConfigDict, study: ConfigDict, devices: list) -> int:
+def _bytes_to_train(config: ConfigDict, name: str, devices: list) -> int:
+    entry, opened = config.trainings[name], outlining(config, open_shape)
+    return training_memory(
+        opened(entry.target).config,
+        opened(f"trained/{name}").config,
+        recipe_of(entry),
+        make_mesh(config.mesh or None, devices),
+        (_prompt_tokens(entry.task), entry.max_new_tokens),
+        config.dtype,
+        config.draft_sharding,
+        has_teacher=bool(entry.draft) or entry.method != "finetune",
+    )
+
+
+def _bytes_needed(config: ConfigDict, name: str, devices: list) -> int:
     """Memory grows with K and the batch, so each draft is compiled at the largest of both."""
+    study = config.studies[name]
     models = DeclaredModels(config, study, devices)
     plain, groups = models.plain, models.plain.programs.partitioning.row_groups
     timed = study.batch_sizes if study.timed else ()
@@ -78,7 +98,9 @@ def _bytes_needed(config: ConfigDict, study: ConfigDict, devices: list) -> int:
 
 
 def _shape(study: ConfigDict, rows: int, row_groups: int) -> Shape:
-    task = study.task
+    return shape_for(rows, _prompt_tokens(study.task), study.max_new_tokens, rows, row_groups)
+
+
+def _prompt_tokens(task: ConfigDict) -> int:
     sources = 1 + (task.shots if task.style == "few_shot" else 0)
-    prompt = sources * ((task.max_source_tokens or UNLIMITED_SOURCE_TOKENS) + WORDING_TOKENS)
-    return shape_for(rows, prompt, study.max_new_tokens, rows, row_groups)
+    return sources * ((task.max_source_tokens or UNLIMITED_SOURCE_TOKENS) + WORDING_TOKENS)

@@ -7,24 +7,24 @@ from ml_collections import ConfigDict
 
 from experiments.models import Models
 from experiments.plan import NGRAM_ORDERS, model_of, settings_of
+from experiments.tasks import load_configured_task, requests_of
+from experiments.trainings import Open
 from specjax import Engine, InputError
-from specjax.checkpoints.tokenizers import load_tokenizer
 from specjax.engine.encoding import Row
 from specjax.engine.engine import rounds_per_call
-from specjax.engine.loading import require_same_tokenizer
-from specjax.models import T5Config
-from specjax.tasks import Example, Task, load_seqio_task, load_task
+from specjax.engine.loading import require_same_tokenizer, tokenizer_for
+from specjax.tasks import Example, Task
 
 
 class Materials:
-    def __init__(self, config: ConfigDict, study: ConfigDict) -> None:
+    def __init__(self, config: ConfigDict, study: ConfigDict, opened: Open) -> None:
         self.config, self.study = config, study
         # Cheap, and finds a wrong name or too large a count before any cell is run.
-        self._task = functools.cache(self._load_task)
+        self._task = functools.cache(functools.partial(load_configured_task, config, study.task))
         self._measured = max(study.timed, study.scored)
         warm_up = max((draft.warm_up for draft in study.drafts.values()), default=0)
         task = self.task(self._measured + warm_up)
-        self.models = Models(config, study, self._training_texts)
+        self.models = Models(config, study, self._training_texts, opened)
         target = self.models.checkpoints[study.target]
         for draft in study.drafts.values():
             for name in (
@@ -33,10 +33,7 @@ class Materials:
             ):
                 if name and name not in NGRAM_ORDERS:
                     require_same_tokenizer(target, self.models.checkpoints[name])
-        named = study.tokenizer and load_tokenizer(
-            study.tokenizer, isinstance(target.config, T5Config)
-        )
-        self.models.tokenizer = task.tokenizer or named or target.open_tokenizer()
+        self.models.tokenizer = task.tokenizer or tokenizer_for(target, study.tokenizer or None)
         if self.models.tokenizer is None:
             raise InputError(
                 f"{study.target} has no tokenizer; name one in the study's `tokenizer`"
@@ -68,37 +65,10 @@ class Materials:
         return engine.replace(drafter=learner.programs.drafter)
 
     def rows(self, count: int, temperature: float, samples: int = 1) -> list[Row]:
-        task = self.task(count)
-        limit = (
-            self.study.task.max_source_tokens if task.tokenizer is None else 0
-        )  # SeqIO cuts its own.
-        requests = task.requests(
-            settings_of(self.config, self.study, temperature),
-            samples=samples,
-            tokenizer=self.plain.tokenizer,
-            max_source_tokens=limit or None,
-        )
-        return self.plain.encode(requests)
-
-    def _load_task(self, count: int | None, split: str) -> Task:
-        config, task = self.config, self.study.task
-        if task.name.startswith("seqio:"):
-            name, limit = task.name.removeprefix("seqio:"), task.max_source_tokens or 512
-            return load_seqio_task(
-                name, task.module or None, split=split, count=count, max_source_tokens=limit
-            )
-        return load_task(
-            task.name,
-            task.style if split == task.split else "plain",
-            split=split,
-            count=count,
-            allow_fewer=split != task.split,
-            seed=config.seed,
-            data_dir=config.data_dir or None,
-            home=task.home or None,
-            shots=task.shots,
-            metric=task.metric or None,
-            run_code=config.run_code,
+        settings = settings_of(self.config, self.study, temperature)
+        text = self.plain.tokenizer
+        return self.plain.encode(
+            requests_of(self.task(count), self.study.task, settings, text, samples)
         )
 
     def _training_texts(self) -> Iterator[str]:

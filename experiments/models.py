@@ -8,14 +8,16 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from experiments.plan import NGRAM_ORDERS, method_of, model_of
+from experiments.plan import NGRAM_ORDERS, method_of, model_of, models_of
+from experiments.trainings import Open, outlining
 from specjax import Engine
-from specjax.checkpoints import ByteTokenizer, Tokenizer, load_models, open_checkpoint
-from specjax.checkpoints.checkpoint import check_dtype, declare_model
+from specjax.checkpoints import ByteTokenizer, Checkpoint, Tokenizer, load_models, open_checkpoint
+from specjax.checkpoints.checkpoint import check_dtype, declare_model, open_target
 from specjax.core import Verifier
 from specjax.core.lossy import Simulated
 from specjax.drafters import fit_ngram
 from specjax.engine.factories import verifier_named
+from specjax.engine.loading import require_fit
 from specjax.engine.meshes import make_mesh, partitionings
 from specjax.engine.programs import enable_compile_cache
 
@@ -26,17 +28,23 @@ class Models:
     tokenizer: Tokenizer | None = None  # The task may choose it, so it is set later.
 
     def __init__(
-        self, config: ConfigDict, study: ConfigDict, training_texts: Callable[[], Iterable[str]]
+        self,
+        config: ConfigDict,
+        study: ConfigDict,
+        training_texts: Callable[[], Iterable[str]],
+        opened: Open,
     ) -> None:
         self._config, self._study, self._training_texts = config, study, training_texts
-        named = (name for d in study.drafts.values() for name in (model_of(d), d.warm_up_target))
-        self.names = [*dict.fromkeys([study.target, *filter(None, named)])]
-        self.checkpoints = {n: self._open(n) for n in self.names if n not in NGRAM_ORDERS}
-        opened = list(self.checkpoints.values())
-        check_dtype(config.dtype, opened)
+        self.names = models_of(study)
+        self.checkpoints = {n: opened(n) for n in self.names if n not in NGRAM_ORDERS}
+        target, *drafts = every = list(self.checkpoints.values())
+        open_target(target)
+        for draft in drafts:
+            require_fit(target, draft)
+        check_dtype(config.dtype, every)
         mesh = make_mesh(config.mesh or None, self._devices())
         layouts = partitionings(
-            mesh, [c.config for c in opened], config.dtype, config.draft_sharding
+            mesh, [c.config for c in every], config.dtype, config.draft_sharding
         )
         self._layouts = dict(zip(self.checkpoints, layouts, strict=True))
         self._loaded: dict[str, Any] = {}
@@ -86,9 +94,6 @@ class Models:
     def _devices(self) -> Sequence[Any]:
         return jax.devices()
 
-    def _open(self, name: str) -> Any:
-        return open_checkpoint(name)
-
     def _load(self, name: str) -> Any:
         enable_compile_cache()
         config, layout = self._config, self._layouts[name]
@@ -107,7 +112,7 @@ class DeclaredModels(Models):
 
     def __init__(self, config: ConfigDict, study: ConfigDict, devices: Sequence[Any]) -> None:
         self._described = devices
-        super().__init__(config, study, lambda: ["a"])
+        super().__init__(config, study, lambda: ["a"], outlining(config, open_shape))
         self.tokenizer = ByteTokenizer()
 
     def engine(self, label: str, k: int) -> Engine:
@@ -122,9 +127,6 @@ class DeclaredModels(Models):
     def _devices(self) -> Sequence[Any]:
         return self._described
 
-    def _open(self, name: str) -> Any:
-        return open_checkpoint(SHAPE_OF.get(name, name))
-
     def _load(self, name: str) -> Any:
         return declare_model(self.checkpoints[name].config, self._config.dtype, self._layouts[name])
 
@@ -133,10 +135,15 @@ class DeclaredModels(Models):
         return self.plain.programs.partitioning.place(jax.eval_shape(lambda: counted))
 
 
+def open_shape(name: str) -> Checkpoint:
+    return open_checkpoint(SHAPE_OF.get(name, name))
+
+
 # The presets' models by shape, so that planning needs neither a network nor a gated model's terms.
 SHAPE_OF = {
     **{
-        f"google/flan-t5-{size}": f"random:t5-{size}"
+        f"{family}{size}": f"random:t5-{size}"
+        for family in ("google/flan-t5-", "gs://t5-data/pretrained_models/t5x/t5_1_1_")
         for size in ("small", "base", "large", "xl", "xxl")
     },
     "meta-llama/Llama-3.1-70B": "random:llama-70b",

@@ -13,6 +13,7 @@ from specjax.engine.engine import MAX_BATCH_SIZE
 from specjax.engine.factories import has_parameter, verifier_named
 from specjax.engine.method import MAX_K, Method
 from specjax.engine.request import check_whole
+from specjax.training import Recipe
 
 NGRAM_ORDERS = {"unigram": 1, "bigram": 2}
 
@@ -23,14 +24,17 @@ class Cell:
 
     # "timing": every draft and K, in turns with plain decoding. "plain": the target's outputs and
     # their score. "alpha": every draft's α along those. "speculative": the score with one draft.
-    kind: Literal["timing", "plain", "alpha", "speculative"]
+    # "training": the training that `study` names.
+    kind: Literal["training", "timing", "plain", "alpha", "speculative"]
     study: str
-    temperature: float
+    temperature: float = 0.0
     draft: str = ""
     batch_size: int = 0
 
     @property
     def name(self) -> str:
+        if self.kind == "training":
+            return f"{self.study}-training"
         batch = f"b{self.batch_size}" if self.batch_size else ""
         return "-".join(
             filter(None, [self.study, self.kind, self.draft, f"t{self.temperature:g}", batch])
@@ -71,6 +75,21 @@ def model_of(draft: ConfigDict) -> str | None:
     return method.source if method.kind == "model" else None
 
 
+def models_of(study: ConfigDict) -> list[str]:
+    """The target first."""
+    named = (name for d in study.drafts.values() for name in (model_of(d), d.warm_up_target))
+    return [*dict.fromkeys([study.target, *filter(None, named)])]
+
+
+def trained_in(model: str) -> str | None:
+    """The training whose result a model's name stands for, if any."""
+    return model.removeprefix("trained/") if model.startswith("trained/") else None
+
+
+def recipe_of(training: ConfigDict) -> Recipe:
+    return Recipe(**{field.name: training[field.name] for field in dataclasses.fields(Recipe)})
+
+
 def settings_of(config: ConfigDict, study: ConfigDict, temperature: float) -> Settings:
     return Settings(
         temperature=temperature,
@@ -85,9 +104,17 @@ def settings_of(config: ConfigDict, study: ConfigDict, temperature: float) -> Se
 def plan(config: ConfigDict) -> list[Cell]:
     check_whole("scoring_batch_size", config.scoring_batch_size, 1, MAX_BATCH_SIZE)
     cells: list[Cell] = []
+    # A config lists its fields by name, so the order comes from what each training starts from.
+    for name in config.trainings:
+        try:
+            cells += _trainings_for(config, [f"trained/{name}"])
+            _check_training(config.trainings[name])
+        except InputError as error:
+            raise InputError(f"training {name!r}: {error}") from error
     for name, study in config.studies.items():
         try:
             _check(config, study)
+            _trainings_for(config, models_of(study))
         except InputError as error:
             raise InputError(f"study {name!r}: {error}") from error
         cells += _cells(name, study)
@@ -106,7 +133,34 @@ def chosen_cells(config: ConfigDict) -> list[Cell]:
             f"there is no cell to run; the config has: {', '.join(c.name for c in planned)}"
         )
     wanted = {*chosen, *(cell.needs for cell in chosen)}
+    for cell in chosen:
+        trains = cell.kind == "training"
+        models = [f"trained/{cell.study}"] if trains else models_of(config.studies[cell.study])
+        wanted.update(_trainings_for(config, models))
     return [cell for cell in planned if cell in wanted]
+
+
+def _trainings_for(
+    config: ConfigDict, models: list[str], above: tuple[str, ...] = ()
+) -> list[Cell]:
+    """All that must run before these models exist, in order."""
+    cells = []
+    for name in filter(None, map(trained_in, models)):
+        if name not in config.trainings:
+            raise InputError(f"trained/{name} names no training of this config")
+        if name in above:
+            raise InputError(f"trained/{name} starts from itself")
+        starts = [config.trainings[name].target, config.trainings[name].draft]
+        cells += [*_trainings_for(config, starts, (*above, name)), Cell("training", name)]
+    return cells
+
+
+def _check_training(training: ConfigDict) -> None:
+    recipe_of(training)
+    check_whole("examples", training.examples, 0, 10**9)
+    Settings(temperature=training.temperature, max_new_tokens=training.max_new_tokens)
+    if training.task.split == "test" and not training.task.name.startswith("file:"):
+        raise InputError("nothing is trained on a test split; set its task's split to train")
 
 
 def _check(config: ConfigDict, study: ConfigDict) -> None:
@@ -134,6 +188,8 @@ def _check(config: ConfigDict, study: ConfigDict) -> None:
     for label in study.scored_drafts:
         if label not in study.drafts or not study.drafts[label].ks:
             raise InputError(f"scored_drafts names {label!r}, which is not a draft that has ks")
+    if study.baseline and study.baseline not in study.drafts:
+        raise InputError(f"baseline names {study.baseline!r}, which is not one of its drafts")
     for lenience in study.leniences:
         Lenient(lenience)
     if Simulated(study.simulated_alpha).alpha and study.scored:

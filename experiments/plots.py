@@ -11,6 +11,7 @@ from experiments import published
 from experiments.results import Summary, grouped
 from experiments.workdir import Json
 from specjax import theory
+from specjax.training.curves import learning_curves
 
 _SETTINGS = {
     "draft": "{} draft",
@@ -237,6 +238,11 @@ def by_method(summary: Summary) -> Figure | None:
     return figure
 
 
+def of_training(summary: Summary) -> Figure | None:
+    runs = {row["training"]: row["metrics"] for row in summary.training}
+    return learning_curves(runs) if runs else None
+
+
 def _against(along: str, xlabel: str) -> Callable[[Summary], Figure | None]:
     def plot(summary: Summary) -> Figure | None:
         if not (series := _series(summary.timing, along)):
@@ -252,6 +258,7 @@ def _against(along: str, xlabel: str) -> Callable[[Summary], Figure | None]:
 
 
 PLOTS = {
+    "learning_curves": of_training,
     "speedup_by_method": by_method,
     "speedup_by_k": against_k,
     "speedup_beside_the_paper": beside_the_paper,

@@ -2,22 +2,20 @@
 
 import importlib.metadata
 import platform
+from collections.abc import Mapping
 
-from experiments.materials import Materials
 from experiments.workdir import Json
 from specjax import machine
-from specjax.kernels import describe_kernel
+from specjax.checkpoints import Checkpoint
 
 
-def provenance(materials: Materials, commit: str | None) -> Json:
+def provenance(checkpoints: Mapping[str, Checkpoint], kernel: str, commit: str | None) -> Json:
     packages = ("specjax", "jax", "jaxlib", "flax", "transformers", "sacrebleu", "rouge-score")
     return {
         "commit": commit,
         "versions": {"python": platform.python_version()}
         | {p: importlib.metadata.version(p) for p in packages},
-        "revisions": {
-            name: checkpoint.revision for name, checkpoint in materials.models.checkpoints.items()
-        },
+        "revisions": {name: checkpoint.revision for name, checkpoint in checkpoints.items()},
         "hardware": machine.describe_hardware(),
-        "kernel": describe_kernel(materials.plain.target),
+        "kernel": kernel,
     }

@@ -17,6 +17,7 @@ class Summary:
     alpha: list[Json]
     speculative: list[Json]
     cells_missing: int
+    training: list[Json] = dataclasses.field(default_factory=list)
 
     @classmethod
     def load(cls, folder: Location) -> "Summary":

@@ -69,6 +69,7 @@ def main(argv: list[str]) -> int:
 if __name__ == "__main__":
     logging.getLogger("specjax").addHandler(logging.StreamHandler())
     logging.getLogger("specjax").propagate = False
+    logging.getLogger("specjax.training").setLevel(logging.INFO)
     try:
         with cluster.as_command():
             status = main(sys.argv)

@@ -3,6 +3,7 @@
 import gc
 import io
 import json
+import sys
 from collections.abc import Sequence
 
 from ml_collections import ConfigDict
@@ -15,15 +16,17 @@ from experiments.plots import PLOTS
 from experiments.progress import showing_progress
 from experiments.provenance import provenance
 from experiments.results import Summary
-from experiments.workdir import Json, Workdir, load, save, write_atomically
+from experiments.trainings import opening_in, outlining, run_training
+from experiments.workdir import Json, Workdir, load, save
 from specjax import cluster
-from specjax.locations import Location, as_path
+from specjax.kernels import describe_kernel
+from specjax.locations import Location, as_path, write_atomically
 
 _FREE = ("only", "scoring_batch_size")  # These decide no result, so a rerun may change them.
 
 
 def run(config: ConfigDict, folder: Location) -> Summary:
-    """With several hosts, all run every cell, and the leader alone uses the folder."""
+    """With several hosts, all run every cell. Only trainings need all to reach the folder."""
     commit = current_commit()  # Now: the checkout may move on during a long run.
     chosen = chosen_cells(config)
     resolved = {name: value for name, value in config.to_dict().items() if name not in _FREE}
@@ -32,10 +35,15 @@ def run(config: ConfigDict, folder: Location) -> Summary:
     with Workdir(folder, resolved) as work:
         finished = cluster.on_leader(work.finished)
         waiting = [cell for cell in chosen if cell.name not in finished]
-        studies = {
-            name: Materials(config, config.studies[name])
-            for name in dict.fromkeys(c.study for c in waiting)
-        }
+        to_train = [cell for cell in waiting if cell.kind == "training"]
+        waiting = waiting[len(to_train) :]
+        names = dict.fromkeys(cell.study for cell in waiting)
+        for name in names if to_train else ():  # Finds a study's faults before hours of training.
+            Materials(config, config.studies[name], outlining(config))
+        for cell in to_train:
+            _train(cell, config, work, commit)
+            gc.collect()
+        studies = {n: Materials(config, config.studies[n], opening_in(work.path)) for n in names}
         for index, cell in enumerate(waiting, 1):
             _run_cell(
                 cell, f"{cell.name} ({index} of {len(waiting)})", studies[cell.study], work, commit
@@ -46,6 +54,13 @@ def run(config: ConfigDict, folder: Location) -> Summary:
         return Summary(**cluster.on_leader(lambda: vars(_report(resolved, plan(config), work))))
 
 
+def _train(cell: Cell, config: ConfigDict, work: Workdir, commit: str | None) -> None:
+    print(cell.name, file=sys.stderr)
+    result, checkpoints = run_training(config, cell.study, work.path)
+    result["provenance"] = provenance(checkpoints, "xla", commit)
+    cluster.on_leader(lambda: save(work.cell_file(cell.name), result))
+
+
 def _run_cell(
     cell: Cell, title: str, materials: Materials, work: Workdir, commit: str | None
 ) -> None:
@@ -54,12 +69,15 @@ def _run_cell(
 
     with showing_progress(title) as advance:
         result = cells.measure(cell, materials, earlier, advance)
-        result["provenance"] = provenance(materials, commit)
+        kernel = describe_kernel(materials.plain.target)
+        result["provenance"] = provenance(materials.models.checkpoints, kernel, commit)
         cluster.on_leader(lambda: save(work.cell_file(cell.name), result))
 
 
 def _report(config: Json, planned: Sequence[Cell], work: Workdir) -> Summary:
-    figures: dict[str, list[Json]] = {"timing": [], "plain": [], "alpha": [], "speculative": []}
+    figures: dict[str, list[Json]] = {
+        kind: [] for kind in ("training", "timing", "plain", "alpha", "speculative")
+    }
     sources: list[Json] = []
     finished = [cell for cell in planned if work.cell_file(cell.name).exists()]
     for cell in finished:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from experiments import published
+from experiments.plan import trained_in
 from experiments.results import Summary, grouped
 from experiments.workdir import Json
 from specjax import theory
@@ -22,6 +23,8 @@ def markdown(summary: Summary) -> str:
         if summary.cells_missing
         else "",
         table("Studies", [_study(name, study) for name, study in config["studies"].items()]),
+        table("Training", [_training(summary, row) for row in summary.training]),
+        table("Before and after", before_and_after(summary)),
         table("Speed", [_speed(summary, row) for row in summary.timing]),
         table("Tokens per round, and speed-up, by category", speed_by_category(summary)),
         table("The best K", best_ks(summary)),
@@ -79,6 +82,62 @@ def _study(name: str, study: Json) -> Json:
         "Drafts": "; ".join(drafts),
         "Task": study["task"]["name"],
     }
+
+
+def _training(summary: Summary, row: Json) -> Json:
+    entry, (first, *_, last) = summary.config["trainings"][row["training"]], row["metrics"]
+    line = {
+        "Training": row["training"],
+        "Method": row["method"],
+        "Target": entry["target"],
+        "From": entry["draft"] or None,
+        "Task": entry["task"]["name"],
+        "Loss": "cross-entropy" if row["method"] == "finetune" else entry["loss"],
+        "Text": entry["data"] or ("reference" if row["method"] == "finetune" else "target"),
+        "Examples": row["examples"],
+        "Steps": row["steps"],
+        "Tokens": row["tokens"],
+        "Minutes": f"{row['seconds'] / 60:.1f}",
+    }
+    names = {"alpha": "α on its held-out prompts", "accuracy": "Held-out accuracy"}
+    return line | {
+        title: f"{first[name]:.3f} to {last[name]:.3f}"
+        for name, title in names.items()
+        if name in last
+    }
+
+
+def before_and_after(summary: Summary) -> list[Json]:
+    """For the studies that have a trained draft. Gains are over the study's `baseline`."""
+
+    def precise(figure: Json | None, form: str = ".3f") -> str | None:
+        if not figure:
+            return None
+        low, high = figure["interval"] or (None, None)
+        return f"{figure['value']:{form}}" + (
+            "" if low is None else f" ({low:{form}} to {high:{form}})"
+        )
+
+    def line(row: Json) -> Json:
+        acceptance, gains = summary.acceptance_of(row), row.get("gains", {})
+        rounds = {"value": row["tokens_per_round"], "interval": row["tokens_per_round_interval"]}
+        return _which(row) | {
+            "K": row["k"],
+            "α": precise(acceptance.get("alpha")),
+            "Gain in α": precise(acceptance.get("gain"), "+.3f"),
+            "Tokens per round": rounds,
+            "Times the baseline's": precise(gains.get("tokens_per_round")),
+            "Speed-up": {"value": row["speedup"], "interval": row["speedup_interval"]},
+            "Speed, times the baseline's": gains.get("speed"),
+        }
+
+    studies = summary.config["studies"]
+    return [
+        line(row)
+        for row in summary.timing
+        if studies[row["study"]].get("baseline")
+        or any(trained_in(draft["model"]) for draft in studies[row["study"]]["drafts"].values())
+    ]
 
 
 def _speed(summary: Summary, row: Json) -> Json:

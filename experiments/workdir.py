@@ -1,7 +1,6 @@
 """A work folder: the config that made it, and a file for each finished cell."""
 
 import json
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,24 +8,10 @@ import filelock
 from etils import epath
 
 from specjax import InputError, cluster
-from specjax.locations import Location, as_path, is_remote, names_in, reading
+from specjax.locations import Location, as_path, is_remote, names_in, reading, write_atomically
 
 FORMAT_VERSION = 1
 Json = dict[str, Any]
-
-
-def write_atomically(path: epath.Path, content: str | bytes) -> None:
-    """After a kill or a full disk, `path` holds the old content or the new, never a part."""
-    data = content.encode() if isinstance(content, str) else content
-    if is_remote(path):
-        path.write_bytes(data)  # An object appears whole or not at all.
-        return
-    partial = path.with_name(f".{path.name}.partial")
-    with open(partial, "wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(partial, path)
 
 
 def save(path: epath.Path, content: Json) -> None:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from specjax.engine import Completion, Engine, Request, Settings, load, t5x
     from specjax.measure import acceptance_by_rank, bench, check
     from specjax.planning import plan
+    from specjax.training import train
 
 __all__ = [
     "Completion",
@@ -38,6 +39,7 @@ __all__ = [
     "t5x",
     "testing",
     "theory",
+    "train",
 ]
 
 _MODULES = {name: name for name in ("cluster", "core", "drafters", "testing")} | {
@@ -48,6 +50,7 @@ _HOMES = {
     "load_model": "checkpoints",
     "save_model": "checkpoints",
     "plan": "planning",
+    "train": "training",
     "acceptance_by_rank": "measure",
     "bench": "measure",
     "check": "measure",

@@ -34,6 +34,20 @@ def names_in(folder: epath.Path) -> list[str]:
     ]
 
 
+def write_atomically(path: epath.Path, content: str | bytes) -> None:
+    """After a kill or a full disk, `path` holds the old content or the new, never a part."""
+    data = content.encode() if isinstance(content, str) else content
+    if is_remote(path):
+        path.write_bytes(data)  # An object appears whole or not at all.
+        return
+    partial = path.with_name(f".{path.name}.partial")
+    with open(partial, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(partial, path)
+
+
 @contextlib.contextmanager
 def reading(path: object) -> Iterator[None]:
     try:

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 
-from specjax.checkpoints import load_model, open_checkpoint
+from specjax.checkpoints import Checkpoint, load_model, open_checkpoint
 from specjax.checkpoints.random_weights import RandomWeights
 from specjax.core import Drafter, History, Sampling, Tokens, Verifier, distribution
 from specjax.engine import Completion, Engine, Request, Settings
@@ -43,19 +43,24 @@ class BrokenContractError(AssertionError):
     pass
 
 
-@functools.cache
-def tiny_target(family: str, mesh: str | None = None) -> Transformer:
+def tiny_checkpoint(family: str) -> Checkpoint:
+    """The contract's target, to train a draft for."""
     if family not in FAMILIES:
         raise InputError(f"family must be one of {', '.join(FAMILIES)}, not {family!r}")
     config: Any = SHAPES[f"{family}-tiny"]
     narrow = {"width": 16, "mlp_width": 16} | ({} if family == "gpt2" else {"head_size": 4})
     config = dataclasses.replace(config, vocab_size=VOCAB_SIZE, **narrow)
-    checkpoint = dataclasses.replace(
+    return dataclasses.replace(
         open_checkpoint(f"random:{family}-tiny"),
         config=config,
         open_weights=lambda: (config, RandomWeights(0)),
     )
-    return load_model(checkpoint, "float32", partitioning=Partitioning(make_mesh(mesh)))
+
+
+@functools.cache
+def tiny_target(family: str, mesh: str | None = None) -> Transformer:
+    layout = Partitioning(make_mesh(mesh))
+    return load_model(tiny_checkpoint(family), "float32", partitioning=layout)
 
 
 @dataclasses.dataclass(frozen=True)

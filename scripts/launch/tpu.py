@@ -18,6 +18,7 @@ RUNTIMES = {
     "v5p": "v2-alpha-tpuv5",
     "v6e": "v2-alpha-tpuv6e",
 }
+CHIPS_ON_ONE_HOST = 4  # In every generation; some hosts have eight.
 LABEL = ("created-by", "specjax")  # Only a TPU that has it is ever deleted.
 
 
@@ -45,6 +46,10 @@ class TpuSlice(Hosts):
         if not config.topology or not (topology := Topology.parse(config.topology)).is_tpu:
             raise InputError("the config names no TPU; set one, as in --config.topology=v4:2x2x1")
         topology.mesh_shape(config.mesh or "model=1")
+        if config.trainings and topology.size > CHIPS_ON_ONE_HOST and not options.workdir:
+            raise InputError(
+                "every host writes its part of what is trained; give --workdir gs://..."
+            )
         sides = str(topology).partition(":")[2]
         if (node := self._describe()) is not None:
             if node.get("state") != "READY":

@@ -23,19 +23,21 @@ from specjax.checkpoints.tokenizers import ByteTokenizer, Tokenizer, find_tokeni
 from specjax.errors import InputError
 from specjax.locations import Location, as_path, is_remote, reading
 from specjax.models import SHAPES, Config, T5Config, Transformer
+from specjax.models.heads import HeadsConfig
 from specjax.models.partitioning import UNSPLIT, Partitioning
 
+UNFINISHED = "training/run.json"  # What `train` writes first.
 DTYPES = ("bfloat16", "float32")
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     name: str
-    config: Config
+    config: Any  # A `Config`; for a folder of trained heads, a `HeadsConfig`.
     end_tokens: tuple[int, ...]
     open_tokenizer: Callable[[], Tokenizer | None]
     # Fetches and checks the weights. They have the last word on whether the head is tied.
-    open_weights: Callable[[], tuple[Config, ReadWeight]]
+    open_weights: Callable[[], tuple[Any, ReadWeight]]
     revision: str | None = None  # The hub's commit.
 
 
@@ -63,12 +65,25 @@ def open_checkpoint(name: Location | Checkpoint) -> Checkpoint:
         arrays = None if is_hugging_face else find_t5x(folder)
     if is_hugging_face:
         return _open_hugging_face(name)
+    if arrays is None and (folder / UNFINISHED).exists():
+        raise InputError(f"the training in {name} has not finished; run its command again")
     if arrays is None:
         raise InputError(
             f"{name} is not a model: it has no config.json (Hugging Face, in a local folder), "
             f"{INDEX}, or T5X checkpoint"
         )
     return _open_t5x(name, arrays)
+
+
+def open_target(name: Location | Checkpoint) -> Checkpoint:
+    """`open_checkpoint`, for what must be a whole model."""
+    checkpoint = open_checkpoint(name)
+    if isinstance(checkpoint.config, HeadsConfig):
+        raise InputError(
+            f"{checkpoint.name} holds trained heads, not a whole model; use it as the draft for "
+            f"{checkpoint.config.target_name}"
+        )
+    return checkpoint
 
 
 def open_t5x_params(params: Mapping[str, Any]) -> Checkpoint:

@@ -34,6 +34,17 @@ def bytes_per_device(model: object) -> int:
     return sum(math.prod(shard(leaf)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(model))
 
 
+def checksum(weights: object) -> int:
+    """Tells sets of weights apart. It is the sum of their bits, so no layout or mesh changes it."""
+    return sum(int(_sum_of_bits(leaf)) for leaf in jax.tree.leaves(weights)) % 2**32
+
+
+@jax.jit
+def _sum_of_bits(array: jax.Array) -> jax.Array:
+    bits = jax.lax.bitcast_convert_type(array, jnp.dtype(f"uint{8 * array.dtype.itemsize}"))
+    return bits.sum(dtype=jnp.uint32)
+
+
 def panel_width(kernel: str, dtype: str, on_mesh: bool = False) -> int | None:
     """The width to pack weights to, or None if they stay plain for XLA."""
     if kernel not in KERNELS:

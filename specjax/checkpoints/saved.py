@@ -27,13 +27,21 @@ from specjax.checkpoints.tokenizers import (
 )
 from specjax.errors import InputError
 from specjax.kernels.matmul import is_packed, unpack
-from specjax.locations import Location, as_path, names_in, reading
+from specjax.locations import Location, as_path, names_in, reading, write_atomically
 from specjax.models import Config, GPT2Config, LlamaConfig, RopeScaling, T5Config, Transformer
+from specjax.models.heads import EagleConfig, HeadsConfig, MedusaConfig
 from specjax.models.layers import declared_weights
+from specjax.models.network import Network
 
 FORMAT_VERSION = 1
 INDEX = "specjax.json"
-_FAMILIES: dict[str, Any] = {"t5": T5Config, "llama": LlamaConfig, "gpt2": GPT2Config}
+_FAMILIES: dict[str, Any] = {
+    "t5": T5Config,
+    "llama": LlamaConfig,
+    "gpt2": GPT2Config,
+    "medusa": MedusaConfig,
+    "eagle": EagleConfig,
+}
 _TOKENIZERS = {ByteTokenizer: "bytes", HubTokenizer: "hub", SentencePieceTokenizer: "sentencepiece"}
 
 
@@ -44,8 +52,6 @@ def save_model(
 
     A model knows neither its tokenizer nor its end tokens, so they have no defaults.
     """
-    import orbax.checkpoint as ocp
-
     path = as_path(folder)
     if not isinstance(model, Transformer) or (tokenizer and type(tokenizer) not in _TOKENIZERS):
         raise InputError(
@@ -54,18 +60,31 @@ def save_model(
         )
     if cluster.on_leader(lambda: (path.exists() and not path.is_dir()) or bool(names_in(path))):
         raise InputError(f"{path} is not empty; give a new folder")
+    write_network(model, path, tokenizer, end_tokens)
+
+
+def write_network(
+    model: Network,
+    path: epath.Path,
+    tokenizer: Tokenizer | None,
+    end_tokens: Sequence[int],
+    trained: dict[str, Any] | None = None,
+) -> None:
+    """Replaces what an earlier try left. `trained` says how the weights came to be."""
+    import orbax.checkpoint as ocp
+
     weights = {}
     for name, weight in declared_weights(model).items():
         array = weight.get_value()
         weights[name] = unpack(array, *weight.unpacked_shape) if is_packed(array) else array
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(path / "weights", weights)
+        checkpointer.save(path / "weights", weights, force=True)
     index = {
         "format_version": FORMAT_VERSION,
-        "family": next(name for name, kind in _FAMILIES.items() if type(model.config) is kind),
-        "config": dataclasses.asdict(model.config),
+        **_described(model.config),
         "end_tokens": list(end_tokens),
         "tokenizer": _TOKENIZERS.get(type(tokenizer)),
+        "trained": trained,
     }
 
     def finish() -> None:
@@ -73,7 +92,7 @@ def save_model(
             with tempfile.TemporaryDirectory() as local:
                 tokenizer.save(Path(local))
                 _copy_files(epath.Path(local), path / "tokenizer")
-        (path / INDEX).write_text(json.dumps(index, indent=1) + "\n")
+        write_atomically(path / INDEX, json.dumps(index, indent=1) + "\n")
 
     cluster.on_leader(finish)
 
@@ -94,7 +113,7 @@ class SavedModel:
                 raise InputError(
                     f"{folder} has format version {version}; this specjax reads {FORMAT_VERSION}"
                 )
-            self.config = _config(_FAMILIES[index["family"]], index["config"])
+            self.config = _config(index["family"], index["config"])
             self.end_tokens, self._tokenizer = tuple(index["end_tokens"]), index["tokenizer"]
         self._arrays = open_orbax(folder / "weights")
         for path, weight in declared_weights(self.config.build(jnp.float32)).items():
@@ -115,7 +134,8 @@ class SavedModel:
             if self._tokenizer == "hub":
                 return HubTokenizer(Path(local))
             file = Path(local, SentencePieceTokenizer.FILE)
-            return SentencePieceTokenizer(file, isinstance(self.config, T5Config))
+            reader = self.config.target if isinstance(self.config, HeadsConfig) else self.config
+            return SentencePieceTokenizer(file, isinstance(reader, T5Config))
 
     def _find(self, path: str) -> tuple[str, tuple[int, ...]]:
         """A model that was stacked has `blocks.all.…` where another has `blocks.3.…`."""
@@ -126,7 +146,18 @@ class SavedModel:
         return path, ()
 
 
-def _config(kind: Any, fields: dict[str, Any]) -> Config:
-    if fields.get("rope_scaling"):
-        fields["rope_scaling"] = RopeScaling(**fields["rope_scaling"])
-    return kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})
+def _described(config: Config | HeadsConfig) -> dict[str, Any]:
+    fields = dataclasses.asdict(config)
+    if isinstance(config, HeadsConfig):
+        fields["target"] = _described(config.target)
+    family = next(name for name, kind in _FAMILIES.items() if type(config) is kind)
+    return {"family": family, "config": fields}
+
+
+def _config(family: str, config: dict[str, Any]) -> Any:
+    fields = {name: tuple(v) if isinstance(v, list) else v for name, v in config.items()}
+    if config.get("rope_scaling"):
+        fields["rope_scaling"] = RopeScaling(**config["rope_scaling"])
+    if "target" in config:
+        fields["target"] = _config(**config["target"])
+    return _FAMILIES[family](**fields)

@@ -12,6 +12,7 @@ from specjax.cli.generate import generate
 from specjax.cli.options import expand_option_groups
 from specjax.cli.plan import plan
 from specjax.cli.terminal import NoteHandler, printable
+from specjax.cli.train import train
 from specjax.errors import InputError
 
 app = typer.Typer(
@@ -21,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, bench, check, plan):
+for command in (generate, bench, check, plan, train):
     app.command()(expand_option_groups(command))
 
 
@@ -29,6 +30,7 @@ def main(args: list[str] | None = None) -> None:
     logger, handler = logging.getLogger("specjax"), NoteHandler()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
+    logger.propagate = False  # Orbax gives the root logger a handler, which would repeat each note.
     try:
         with cluster.as_command():
             app(args, prog_name="specjax")
@@ -37,3 +39,4 @@ def main(args: list[str] | None = None) -> None:
         sys.exit(2)
     finally:
         logger.removeHandler(handler)
+        logger.propagate = True

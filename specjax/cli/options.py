@@ -34,6 +34,10 @@ def _number(kind: type, metavar: str, noun: str, *names: str, help: str) -> Any:
 whole = functools.partial(_number, int, "N", "a whole number")
 real = functools.partial(_number, float, "X", "a number")
 
+Target = Annotated[str, Option(metavar="NAME", help="A hub name, a folder or random:SHAPE[:SEED].")]
+Dtype = Annotated[str, Option(metavar="NAME", help="bfloat16 or float32.")]
+Kernel = Annotated[str, Option(metavar="NAME", help="auto, native or xla.")]
+TokenizerName = Annotated[str | None, Option(metavar="NAME", help="In place of the target's own.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 BatchSize = Annotated[int, whole(help="Prompts decoded together.")]
 MaxNewTokens = Annotated[int, whole(help="The most tokens to add to a prompt.")]
@@ -44,15 +48,13 @@ Profile = Annotated[Path | None, Option(metavar="DIR", help="Write a JAX trace t
 
 @dataclasses.dataclass
 class PairOptions:
-    target: Annotated[
-        str, Option(metavar="NAME", help="A hub name, a folder or random:SHAPE[:SEED].")
-    ]
+    target: Target
     draft: Annotated[
         str,
         Option(
             metavar="SPEC",
-            help="none, a smaller model, lookup, recycle, skip[:LAYERS], lookup+MODEL or "
-            "package.module:factory.",
+            help="none, a smaller model, a trained folder, lookup, recycle, skip[:LAYERS], "
+            "lookup+MODEL or package.module:factory.",
         ),
     ] = "none"
     k: Annotated[
@@ -61,7 +63,7 @@ class PairOptions:
     verifier: Annotated[
         str, Option(metavar="NAME", help="auto, token, block, gumbel or package.module:factory.")
     ] = "auto"
-    dtype: Annotated[str, Option(metavar="NAME", help="bfloat16 or float32.")] = "bfloat16"
+    dtype: Dtype = "bfloat16"
     mesh: Mesh = None
     draft_sharding: DraftSharding = "auto"
 
@@ -83,10 +85,8 @@ class ModelOptions(PairOptions):
     intersect_tokenizers: Annotated[
         bool, Option("--intersect-tokenizers", help="Use a draft that has another tokenizer.")
     ] = False
-    kernel: Annotated[str, Option(metavar="NAME", help="auto, native or xla.")] = "auto"
-    tokenizer: Annotated[
-        str | None, Option(metavar="NAME", help="In place of the target's own.")
-    ] = None
+    kernel: Kernel = "auto"
+    tokenizer: TokenizerName = None
 
     def load(self, batch_size: int) -> "Engine":
         from specjax.engine import load

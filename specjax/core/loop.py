@@ -166,7 +166,10 @@ def propose(
 
     keys, _ = round_keys(state, drafter.size, coupled)
     turn = Turn(state.history, state.sampling, state.running, keys, target, state.cache, coupled)
-    draft, drafter_state = drafter.propose(state.drafter_state, turn)
+    proposed = drafter.propose(state.drafter_state, turn)
+    if not (isinstance(proposed, tuple) and len(proposed) == 2 and isinstance(proposed[0], Draft)):
+        raise InputError(f"{type(drafter).__name__}.propose must give a Draft, and then its state")
+    draft, drafter_state = proposed
     draft = draft.with_probs(vocab_size)
     shapes = (draft.tokens.shape, draft.probs.shape, draft.length.shape)
     expected = ((batch, drafter.size), (batch, drafter.size, vocab_size), (batch,))

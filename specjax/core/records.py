@@ -115,6 +115,7 @@ class Prefill(struct.PyTreeNode):
     cache: Any
     context: Tokens  # What the decoder has been given. The cache holds all but its last token.
     hidden: tuple[jax.Array, ...] = ()  # [B, T, width] of the cached tokens, for each layer asked
+    encoded: jax.Array | None = None  # [B, S, width], an encoder's output
 
 
 class Outcome(struct.PyTreeNode):

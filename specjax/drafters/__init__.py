@@ -1,13 +1,17 @@
 """Ways to propose tokens, one module each.
 
-Chains and trees are drafted from a `Predictor`: a smaller model, or the target with layers skipped.
+Chains and trees are drafted from a `Predictor`: a smaller model, trained heads, or the target with
+layers skipped.
 """
 
+from specjax.drafters.borrowed import Borrowed
 from specjax.drafters.chain import ChainDrafter
 from specjax.drafters.dynamic_tree import DynamicTreeDrafter
+from specjax.drafters.eagle import EaglePredictor
 from specjax.drafters.fallback import FallbackDrafter
 from specjax.drafters.fixed_tree import FixedTreeDrafter
 from specjax.drafters.lookup import LookupDrafter
+from specjax.drafters.medusa import MedusaPredictor
 from specjax.drafters.model import ModelPredictor
 from specjax.drafters.ngram import NGram, fit_ngram
 from specjax.drafters.predictor import Predictor
@@ -19,12 +23,15 @@ from specjax.drafters.trimmed import Trimmed, frequent_tokens
 from specjax.drafters.vocabularies import Intersection, SharedIds
 
 __all__ = [
+    "Borrowed",
     "ChainDrafter",
     "DynamicTreeDrafter",
+    "EaglePredictor",
     "FallbackDrafter",
     "FixedTreeDrafter",
     "Intersection",
     "LookupDrafter",
+    "MedusaPredictor",
     "ModelPredictor",
     "NGram",
     "Predictor",

@@ -57,6 +57,8 @@ def parse_skipped(text: str, layers: int) -> Skipped:
             )
         first = int(found[1])
         last = int(found[3] or layers - 1) if found[2] else first
+        if found[3] and first > last:
+            raise InputError(f"skip:{part} runs backwards; write {last}-{first}")
         if not first <= last < layers:
             raise InputError(f"skip:{part} is not within the target's layers, 0 to {layers - 1}")
         flags[first : last + 1, [LETTERS.index(letter) for letter in found[4] or LETTERS]] = True

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.typing import DTypeLike
 
 from specjax.core import Output, Prefill, Tokens, Tree
-from specjax.kernels.matmul import matmul, select_outputs
+from specjax.kernels.matmul import matmul, select_outputs, take_rows
 from specjax.models import Transformer
 
 
@@ -22,10 +23,73 @@ def frequent_tokens(vocab_size: int, count: int, texts: Iterable[Sequence[int]] 
     return np.sort(np.argsort(-seen, kind="stable")[:count]).astype(np.int32)
 
 
+class PromptHead(struct.PyTreeNode):
+    """The head's rows for the tokens that only a row's prompt has."""
+
+    ids: jax.Array  # [B, T] int32; past the vocabulary at padding, a repeat or a kept token
+    weight: jax.Array  # [B, T, width]
+
+
+class TrimmedHead(struct.PyTreeNode):
+    """Its columns are the kept tokens, and then one for each token of the row's prompt."""
+
+    weight: jax.Array
+    column: jax.Array  # [V] int32: each token's output of `weight`, or -1
+    kept: int = struct.field(pytree_node=False)
+
+    @classmethod
+    def of(cls, model: Transformer, tokens: np.ndarray, plain: DTypeLike | None = None) -> Self:
+        """Laid out like the model's head; or, for gradients, as [kept, width] of dtype `plain`."""
+
+        @jax.jit
+        def select(weight: jax.Array) -> jax.Array:
+            arguments = (weight, jnp.asarray(tokens), model.head.inputs)
+            head = take_rows(*arguments).astype(plain) if plain else select_outputs(*arguments)
+            return model.partitioning.constrain(head)
+
+        weight = model.head.weight.get_value()
+        only_declared = isinstance(weight, jax.ShapeDtypeStruct)
+        head = (functools.partial(jax.eval_shape, select) if only_declared else select)(weight)
+        column = np.full(model.vocab_size, -1, np.int32)
+        column[tokens] = np.arange(len(tokens))
+        return cls(head, jax.device_put(column), len(tokens))
+
+    def for_prompt(self, model: Transformer, prompt: Tokens) -> PromptHead:
+        nothing = self.column.size
+        ids = jnp.where(prompt.mask & (self.column[prompt.ids] < 0), prompt.ids, nothing)
+        ids = jnp.sort(ids, axis=1)
+        ids = jnp.where(jnp.diff(ids, axis=1, prepend=-1) > 0, ids, nothing)
+        rows = model.head.rows(jnp.minimum(ids, nothing - 1))
+        return PromptHead(ids, model.partitioning.constrain(rows, "batch"))
+
+    def logits(self, x: jax.Array, prompt: PromptHead) -> jax.Array:
+        """[B, N, V], with no chance for a token that has no column."""
+        kept, in_prompt = self._parts(x, prompt)
+        logits = jnp.where(self.column < 0, -jnp.inf, kept[..., self.column])
+        return jax.vmap(lambda row, ids, own: row.at[:, ids].set(own, mode="drop"))(
+            logits, prompt.ids, in_prompt
+        )
+
+    def columns(self, x: jax.Array, prompt: PromptHead) -> jax.Array:
+        """The same logits, as [B, N, kept + T]."""
+        kept, in_prompt = self._parts(x, prompt)
+        in_prompt = jnp.where(prompt.ids[:, None] < self.column.size, in_prompt, -jnp.inf)
+        return jnp.concatenate([kept, in_prompt], axis=-1)
+
+    def column_of(self, ids: jax.Array, prompt: PromptHead) -> jax.Array:
+        """For ids [B, ...]; -1 if a token has none."""
+        own = self.kept + jnp.arange(prompt.ids.shape[1], dtype=jnp.int32)
+        return jax.vmap(lambda extra, ids: self.column.at[extra].set(own, mode="drop")[ids])(
+            prompt.ids, ids
+        )
+
+    def _parts(self, x: jax.Array, prompt: PromptHead) -> tuple[jax.Array, jax.Array]:
+        return matmul(x, self.weight, self.kept), jnp.einsum("bnw,btw->bnt", x, prompt.weight)
+
+
 class TrimmedCache(struct.PyTreeNode):
     inner: Any
-    prompt: jax.Array  # [B, T] int32; past the vocabulary at padding, and where the head has it
-    prompt_head: jax.Array  # [B, T, width]
+    prompt_head: PromptHead
 
 
 class Trimmed(struct.PyTreeNode):
@@ -35,23 +99,11 @@ class Trimmed(struct.PyTreeNode):
     """
 
     model: Transformer
-    head: jax.Array
-    column: jax.Array  # [V] int32: each token's output of `head`, or -1
-    kept: int = struct.field(pytree_node=False)
+    head: TrimmedHead
 
     @classmethod
     def of(cls, model: Transformer, tokens: np.ndarray) -> Self:
-        @jax.jit
-        def select(weight: jax.Array) -> jax.Array:
-            head = select_outputs(weight, jnp.asarray(tokens), model.head.inputs)
-            return model.partitioning.constrain(head)
-
-        weight = model.head.weight.get_value()
-        only_declared = isinstance(weight, jax.ShapeDtypeStruct)
-        head = (functools.partial(jax.eval_shape, select) if only_declared else select)(weight)
-        column = np.full(model.vocab_size, -1, np.int32)
-        column[tokens] = np.arange(len(tokens))
-        return cls(model, head, jax.device_put(column), len(tokens))
+        return cls(model, TrimmedHead.of(model, tokens))
 
     @property
     def vocab_size(self) -> int:
@@ -67,9 +119,8 @@ class Trimmed(struct.PyTreeNode):
 
     def prefill(self, prompt: Tokens, room: int, hidden_layers: tuple[int, ...] = ()) -> Prefill:
         prefill = self.model.prefill(prompt, room, hidden_layers)
-        extra = jnp.where(prompt.mask & (self.column[prompt.ids] < 0), prompt.ids, self.vocab_size)
-        head = self.model.partitioning.constrain(self.model.head.rows(prompt.ids), "batch")
-        return prefill.replace(cache=TrimmedCache(prefill.cache, extra, head))
+        prompt_head = self.head.for_prompt(self.model, prompt)
+        return prefill.replace(cache=TrimmedCache(prefill.cache, prompt_head))
 
     def extend(
         self,
@@ -82,12 +133,7 @@ class Trimmed(struct.PyTreeNode):
         # XLA drops the whole head, whose logits nobody reads.
         output, inner = self.model.extend(cache.inner, tokens, offset, tree, (*hidden_layers, -1))
         *hidden, x = output.hidden
-        logits = matmul(x, self.head, self.kept)[..., self.column]
-        logits = jnp.where(self.column < 0, -jnp.inf, logits)
-        in_prompt = jnp.einsum("bnw,btw->bnt", x, cache.prompt_head)
-        logits = jax.vmap(lambda row, ids, own: row.at[:, ids].max(own, mode="drop"))(
-            logits, cache.prompt, in_prompt
-        )
+        logits = self.head.logits(x, cache.prompt_head)
         return Output(logits, tuple(hidden)), cache.replace(inner=inner)
 
     def commit(

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from jax.sharding import Mesh
 
 from specjax import defaults
-from specjax.checkpoints import Checkpoint, load_models, open_checkpoint
-from specjax.checkpoints.checkpoint import check_dtype
+from specjax.checkpoints import Checkpoint, Tokenizer, load_models, open_checkpoint
+from specjax.checkpoints.checkpoint import check_dtype, open_target
 from specjax.checkpoints.tokenizers import first_difference, load_tokenizer
 from specjax.core import Verifier
 from specjax.engine.engine import MAX_BATCH_SIZE, Engine
@@ -20,6 +20,7 @@ from specjax.engine.request import check_whole
 from specjax.errors import InputError
 from specjax.locations import Location
 from specjax.models import T5Config
+from specjax.models.heads import HeadsConfig
 
 logger = logging.getLogger(__name__)
 
@@ -53,26 +54,22 @@ def load(
     shaping = (k, tree, tree_shape, tuple(tree_rates), confidence, draft_vocab)
     method = Method(draft_name(draft), *shaping, intersect_tokenizers)
     if draft_vocab_texts and not draft_vocab:
-        raise InputError("texts to count tokens in do nothing without a draft_vocab")
+        raise InputError("--draft-vocab-from (draft_vocab_texts) is idle without a draft_vocab")
     check_whole("batch_size", batch_size, 1, MAX_BATCH_SIZE)
     rule, mesh = verifier_named(verifier), make_mesh(mesh)
     method.check_verifier(rule)
     enable_compile_cache()
 
-    checkpoints = [open_checkpoint(target)]
+    checkpoints = [open_target(target)]
     named = method.source if isinstance(draft, str) else draft
     if method.kind == "model" and named is not None and named != target:  # Never load one twice.
-        checkpoints.append(open_checkpoint(named))
+        checkpoints.append(_open_draft(named))
+        require_fit(*checkpoints)
         # A random model's byte tokenizer is only a stand-in for the one that is named.
         stand_in = tokenizer is not None and any(c.name.startswith("random:") for c in checkpoints)
         if not (stand_in or intersect_tokenizers):
             require_same_tokenizer(*checkpoints)
-    for_encoder = isinstance(checkpoints[0].config, T5Config)
-    text = (
-        checkpoints[0].open_tokenizer()
-        if tokenizer is None
-        else load_tokenizer(str(tokenizer), for_encoder)
-    )
+    text = tokenizer_for(checkpoints[0], tokenizer)
     needed = checkpoints[:1] if k == 0 else checkpoints
     check_dtype(dtype, needed)
     layouts = partitionings(mesh, [c.config for c in needed], dtype, draft_sharding)
@@ -92,6 +89,28 @@ def draft_name(draft: Location | Checkpoint | None) -> str:
             f"draft is a name, not a {type(draft).__name__}; use engine.replace(drafter=...)"
         )
     return os.path.join(".", draft.name if isinstance(draft, Checkpoint) else draft)
+
+
+def _open_draft(name: Location | Checkpoint) -> Checkpoint:
+    try:
+        return open_checkpoint(name)
+    except InputError as error:
+        if not isinstance(name, str) or "/" in name or name.startswith("random:"):
+            raise
+        raise InputError(  # A bare word may be a mistyped method.
+            f"{error} A draft may also be lookup, recycle, skip or package.module:factory."
+        ) from error
+
+
+def tokenizer_for(target: Checkpoint, named: Location | None) -> Tokenizer | None:
+    if named is None:
+        return target.open_tokenizer()
+    return load_tokenizer(str(named), for_encoder=isinstance(target.config, T5Config))
+
+
+def require_fit(target: Checkpoint, draft: Checkpoint) -> None:
+    if isinstance(draft.config, HeadsConfig):
+        draft.config.require_fit(target.config)
 
 
 def require_same_tokenizer(target: Checkpoint, draft: Checkpoint) -> None:

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import logging
+import os
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,6 +12,7 @@ import jax
 
 from specjax import defaults, drafters
 from specjax.checkpoints import Tokenizer
+from specjax.checkpoints.fill import checksum
 from specjax.checkpoints.tokenizers import token_texts
 from specjax.core import Drafter, Model, Tokens, Verifier, theory, verify_block
 from specjax.core.verifiers import BLOCK_NEEDS_A_CHAIN
@@ -18,6 +21,7 @@ from specjax.engine.factories import import_factory, make_drafter, names_a_facto
 from specjax.engine.request import check_whole
 from specjax.engine.samples import sample_prompts
 from specjax.errors import InputError
+from specjax.models.heads import Eagle, Heads, Medusa
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +57,12 @@ class Method:
             raise InputError(f"confidence must be at least 0 and below 1, not {self.confidence}")
         if self.copies_first and self.source in ("", "none", "lookup"):
             raise InputError(f"{self.draft!r} needs a model, recycle or skip after the +")
+        if self.draft.endswith("+lookup") and not os.path.isdir(self.draft):
+            raise InputError(f"lookup comes first: lookup+{self.draft.removesuffix('+lookup')}")
+        if file := re.fullmatch(r"(?:.*/)?(\w+)\.py(:\w+)", self.source):
+            raise InputError(
+                f"name a factory by its module, as {file[1]}{file[2]}, from the folder that holds it"
+            )
         if self.kind == "factory":
             import_factory(self.source)
         if self.tree_rates:
@@ -84,7 +94,7 @@ class Method:
         self,
         target: Model,
         tokenizer: Tokenizer | None = None,
-        model: Model | None = None,
+        model: Model | Heads | None = None,
         model_tokenizer: Tokenizer | None = None,
         counted_texts: Iterable[str] = (),
     ) -> Drafter | None:
@@ -105,6 +115,8 @@ class Method:
             )
         elif self.kind == "skip":
             drafter = self._grown(drafters.SkipPredictor(self._skipped(target, tokenizer)))
+        elif isinstance(model, Heads):
+            drafter = self._from_heads(target, model)
         else:
             assert model is not None
             vocabulary = self._vocabulary(target, tokenizer, model, model_tokenizer)
@@ -134,7 +146,8 @@ class Method:
         }
         for name, (applies, needed) in needs.items():
             if getattr(self, name) not in (getattr(Method, name), []) and not applies:
-                raise InputError(f"{name} does nothing here: it needs {needed}")
+                flag = name.replace("_", "-")
+                raise InputError(f"{name} does nothing here: --{flag} needs {needed}")
         if fixed and self.confidence:
             raise InputError(
                 "a fixed tree's nodes are drawn, and dropping one for its own probability is not "
@@ -148,6 +161,29 @@ class Method:
             return drafters.DynamicTreeDrafter(predictor, self.tree, self._depth, self.confidence)
         shape = drafters.best_tree(self.tree_rates or defaults.TREE_RATES, self.tree, self._depth)
         return drafters.FixedTreeDrafter(predictor, shape)
+
+    def _from_heads(self, target: Any, heads: Heads) -> Drafter:
+        config = heads.config
+        if self.draft_vocab or self.intersect_tokenizers:
+            raise InputError(
+                "trained heads use the target's tokenizer, and the vocabulary that they were "
+                "trained with; leave out draft_vocab and intersect_tokenizers"
+            )
+        borrowed = drafters.Borrowed.of(target, config)
+        has_values = isinstance(target.final_norm.weight.get_value(), jax.Array)
+        if has_values and config.target_checksum not in (None, checksum(target.final_norm)):
+            logger.warning(
+                "The draft was trained for %s, whose weights are not this target's. The output "
+                "stays exact, but few tokens may be accepted",
+                config.target_name,
+            )
+        if isinstance(heads, Eagle):
+            return self._grown(drafters.EaglePredictor(heads, borrowed))
+        assert isinstance(heads, Medusa)
+        if self.k is not None and self._depth > config.depth:
+            raise InputError(f"the draft has {config.depth} Medusa heads, so k cannot be {self.k}")
+        fitted = dataclasses.replace(self, k=min(self._depth, config.depth))
+        return fitted._grown(drafters.MedusaPredictor(heads, borrowed, fitted._depth))
 
     def _vocabulary(
         self, target: Model, ours: Tokenizer | None, model: Model, theirs: Tokenizer | None
@@ -163,6 +199,8 @@ class Method:
     def _trimmed(self, model: Any, tokenizer: Tokenizer | None, texts: Iterable[str]) -> Model:
         if not self.draft_vocab:
             return model
+        if self.draft_vocab >= model.vocab_size:
+            raise InputError(f"draft_vocab must be below the draft's {model.vocab_size} tokens")
         if not hasattr(model, "head"):
             raise InputError(f"draft_vocab trims a model's head, and {self.source} has none")
         if (texts := list(texts)) and tokenizer is None:
@@ -174,7 +212,10 @@ class Method:
     def _skipped(self, model: Model, tokenizer: Tokenizer | None) -> Skipped:
         target = skippable(model)
         if self.source != "skip":
-            return drafters.parse_skipped(self.source.removeprefix("skip:"), target.config.layers)
+            named = drafters.parse_skipped(self.source.removeprefix("skip:"), target.config.layers)
+            if not (target.is_encoder_decoder or any(own or mlp for own, _, mlp in named)):
+                raise InputError(f"{self.source} skips nothing: the target has no cross-attention")
+            return named
         if tokenizer is None:
             raise InputError(
                 "the search for layers to skip needs a tokenizer; or name them: skip:6-"
@@ -187,9 +228,12 @@ class Method:
         texts = sample_prompts(target.is_encoder_decoder)[:SEARCH_PROMPTS]
         prompts = Tokens.of([tokenizer.encode(text) for text in texts])
         found = drafters.search_skipped(target, prompts, self._depth)
-        logger.info(
-            "Using skip:%s (name it to save the search); estimated speed-up %.2fx",
+        speedup = float(theory.speedup(found.alpha, self._depth, found.c))
+        logger.log(
+            logging.INFO if speedup > 1 else logging.WARNING,
+            "Using skip:%s (name it to save the search); estimated speed-up %.2fx%s",
             describe_skipped(found.skipped),
-            theory.speedup(found.alpha, self._depth, found.c),
+            speedup,
+            "" if speedup > 1 else ", so plain decoding is likely to be faster",
         )
         return found.skipped

@@ -70,11 +70,12 @@ class Attention(nnx.Module):
             return native_store(cached, new, first_slot)
         return self.laid_out(xla_store(cached, new, first_slot, layer))
 
-    def remember_all(self, x: jax.Array) -> KeysValues:
+    def remember_all(self, x: jax.Array, view: View | None = None) -> KeysValues:
         """A cache that holds just `x`."""
         if self._native:
-            return self.remember(x, self.empty_cache(*x.shape[:2]), jnp.zeros(len(x), jnp.int32))
-        new = self._heads(self.key(x), None), self._heads(self.value(x), None)
+            empty = self.empty_cache(*x.shape[:2])
+            return self.remember(x, empty, jnp.zeros(len(x), jnp.int32), view)
+        new = self._heads(self.key(x), view), self._heads(self.value(x), None)
         return self.laid_out(as_cache(new, self._dtype))
 
     def __call__(self, x: jax.Array, cached: KeysValues, view: View) -> jax.Array:

@@ -17,6 +17,7 @@ SUBLAYERS = ("attention", "cross", "mlp")
 Tree = TypeVar("Tree")
 Layers = tuple[KeysValues, ...]  # An entry for each layer; if stacked, one with a leading axis.
 Cross = tuple[Layers, View]  # The encoder's output, and what the queries see of it.
+Encoded = tuple[jax.Array, View]  # The same, before any layer has made its keys and values.
 Passed = tuple[jax.Array, Layers, dict[int, jax.Array]]  # x, the cache, the inputs of `kept` layers
 
 
@@ -45,7 +46,7 @@ class Block(nnx.Module):
         layer: jax.Array | None = None,
         skipped: jax.Array | None = None,
     ) -> tuple[jax.Array, KeysValues | None]:
-        """An encoder has no cache. With `layer`, `cached` is all layers', written in place.
+        """A whole text needs no cache. With `layer`, `cached` is all layers', written in place.
 
         `skipped` has a flag for each of `SUBLAYERS`.
         """
@@ -53,7 +54,7 @@ class Block(nnx.Module):
         def attention(x: jax.Array, cached: KeysValues | None) -> tuple:
             normed = self.attention_norm(x)
             if cached is None or first_slot is None:
-                own = self.attention.remember_all(normed)
+                own = self.attention.remember_all(normed, view)
             else:
                 cached = self.attention.remember(normed, cached, first_slot, view, layer)
                 own = cached if layer is None else _of_layer(cached, layer)
@@ -98,10 +99,19 @@ class Unrolled(nnx.List):
     def remember_source(self, encoded: jax.Array) -> Layers:
         return tuple(block.remember_source(encoded) for block in self)
 
-    def encode(self, x: jax.Array, view: View) -> jax.Array:
-        for block in self:
-            x, _ = block(x, view)
-        return x
+    def read(
+        self,
+        x: jax.Array,
+        views: Sequence[View],
+        source: Encoded | None,
+        kept: Sequence[int],
+        recompute: bool,
+    ) -> tuple[jax.Array, dict[int, jax.Array]]:
+        """A whole text, with no cache. Gives the output, and the inputs of the `kept` layers."""
+        inputs = [x]
+        for block, view in zip(self, views, strict=True):
+            inputs.append(_reader(recompute)(block, inputs[-1], view, source))
+        return inputs[-1], {index: inputs[index] for index in kept}
 
     def decode(
         self,
@@ -154,8 +164,22 @@ class Stacked(nnx.Module):
 
         return (self.all.attention.laid_out(lax.map(remember, jnp.arange(self.count))),)
 
-    def encode(self, x: jax.Array, view: View) -> jax.Array:
-        return lax.fori_loop(0, self.count, lambda i, x: _of_layer(self.all, i)(x, view)[0], x)
+    def read(
+        self,
+        x: jax.Array,
+        views: Sequence[View],
+        source: Encoded | None,
+        kept: Sequence[int],
+        recompute: bool,
+    ) -> tuple[jax.Array, dict[int, jax.Array]]:
+        def through(carry: tuple, own: tuple[jax.Array, Block]) -> tuple[tuple, None]:
+            (x, inputs), (layer, block) = carry, own
+            inputs = {index: jnp.where(layer == index, x, old) for index, old in inputs.items()}
+            return (_reader(recompute)(block, x, _view_of(views, layer), source), inputs), None
+
+        # Scanned over, not indexed: the gradient then writes each layer's slice just once.
+        blocks = jax.tree.map(lambda weight: weight[: self.count], self.all)
+        return lax.scan(through, (x, dict.fromkeys(kept, x)), (jnp.arange(self.count), blocks))[0]
 
     def decode(
         self,
@@ -167,20 +191,30 @@ class Stacked(nnx.Module):
         kept: Sequence[int],
         skipped: jax.Array | None,
     ) -> Passed:
-        distinct = {id(view): view for view in views}  # A window in some layers makes two.
-        choices = jnp.array([list(distinct).index(id(view)) for view in views])
-
         def through(layer: jax.Array, carry: Passed) -> Passed:
             x, (cached,), inputs = carry
-            view = jax.tree.map(lambda *of: lax.select_n(choices[layer], *of), *distinct.values())
             source = None if cross is None else (_of_layer(cross[0][0], layer), cross[1])
             inputs = {index: jnp.where(layer == index, x, old) for index, old in inputs.items()}
             block, flags = _of_layer((self.all, skipped), layer)
-            x, cached = block(x, view, cached, first_slot, source, layer, flags)
+            x, cached = block(x, _view_of(views, layer), cached, first_slot, source, layer, flags)
             return x, (cached,), inputs
 
         with jax.named_scope("layers"):
             return lax.fori_loop(0, self.count, through, (x, layers, dict.fromkeys(kept, x)))
+
+
+def _reader(recompute: bool) -> Callable[[Block, jax.Array, View, Encoded | None], jax.Array]:
+    def read(block: Block, x: jax.Array, view: View, source: Encoded | None) -> jax.Array:
+        cross = None if source is None else (block.remember_source(source[0]), source[1])
+        return block(x, view, source=cross)[0]
+
+    return jax.checkpoint(read) if recompute else read
+
+
+def _view_of(views: Sequence[View], layer: jax.Array) -> View:
+    distinct = {id(view): view for view in views}  # A window in some layers makes two.
+    choice = jnp.array([list(distinct).index(id(view)) for view in views])[layer]
+    return jax.tree.map(lambda *of: lax.select_n(choice, *of), *distinct.values())
 
 
 def _of_layer(stacked: Tree, layer: jax.Array) -> Tree:

@@ -51,6 +51,6 @@ class GPT2(Transformer):
         self.final_norm = norm()
         self.head = Linear(dtype, vocab=c.vocab_size, embed=c.width)
 
-    def _embed(self, tokens: Tokens, positions: jax.Array) -> jax.Array:
+    def embed(self, tokens: Tokens, positions: jax.Array) -> jax.Array:
         # A draft can run past the table, but only at positions that are never emitted.
-        return super()._embed(tokens, positions) + self.positions.rows(positions)
+        return super().embed(tokens, positions) + self.positions.rows(positions)

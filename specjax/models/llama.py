@@ -59,7 +59,7 @@ class Llama(Transformer):
         self.final_norm = norm()
         self.head = Linear(dtype, vocab=c.vocab_size, embed=c.width)
 
-    def _views(self, placement: Placement) -> list[View]:
+    def views(self, placement: Placement) -> list[View]:
         c = self.config
         frequencies = rope_frequencies(c.head_size, c.rope_theta, c.rope_scaling)
         full = View(placement.mask, rotation=rope_rotation(placement.positions, frequencies))

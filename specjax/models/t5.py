@@ -72,23 +72,26 @@ class T5(Transformer):
     def is_encoder_decoder(self) -> bool:
         return True
 
-    def encode(self, source: Tokens) -> jax.Array:
-        """[B, S, width], zero at padding."""
+    def context(self, prompt: Tokens) -> Tokens:
+        ones = jnp.ones(len(prompt.ids), jnp.int32)
+        return Tokens(self.config.start_token * ones[:, None], ones)
+
+    def encode(self, source: Tokens, recompute: bool = False) -> jax.Array:
         positions = jnp.arange(source.ids.shape[1])[None]
         ahead = positions[:, None, :] - positions[:, :, None]
         mask = source.mask[:, :, None] & source.mask[:, None, :]
-        view = View(mask, self._bias(self.encoder_bias, ahead, bidirectional=True))
-        return self.encoder_norm(self.encoder.encode(self._embed(source, positions), view))
+        views = [View(mask, self._bias(self.encoder_bias, ahead, True))] * len(self.encoder)
+        x, _ = self.encoder.read(self.embed(source, positions), views, None, (), recompute)
+        return self.encoder_norm(x)
 
     def prefill(self, prompt: Tokens, room: int, hidden_layers: tuple[int, ...] = ()) -> Prefill:
-        batch = len(prompt.ids)
-        layers = self.blocks.remember_source(self.encode(prompt))
-        cache = self._empty_cache(batch, 1 + room, Source(layers, prompt.mask))
-        start = jnp.full((batch, 1), self.config.start_token, jnp.int32)
+        batch, encoded = len(prompt.ids), self.encode(prompt)
+        source = Source(self.blocks.remember_source(encoded), prompt.mask)
         hidden = tuple(jnp.zeros((batch, 1, self.config.width)) for _ in hidden_layers)
-        return Prefill(cache, Tokens(start, jnp.ones(batch, jnp.int32)), hidden)
+        cache = self._empty_cache(batch, 1 + room, source)
+        return Prefill(cache, self.context(prompt), hidden, encoded)
 
-    def _views(self, placement: Placement) -> list[View]:
+    def views(self, placement: Placement) -> list[View]:
         bias = self._bias(self.decoder_bias, placement.ahead, bidirectional=False)
         return [View(placement.mask, bias)] * self.config.layers
 
@@ -97,5 +100,5 @@ class T5(Transformer):
         buckets = relative_buckets(ahead, c.buckets, c.max_distance, bidirectional)
         return table.rows(buckets).transpose(0, 3, 1, 2)
 
-    def _head_input(self, x: jax.Array) -> jax.Array:
+    def head_input(self, x: jax.Array) -> jax.Array:
         return self.final_norm(x) * (self.config.width**-0.5 if self.config.scale_output else 1)

@@ -1,7 +1,7 @@
 """The `Model` interface over a model's blocks."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -11,24 +11,22 @@ from jax import lax
 from specjax.core.records import Output, Prefill, Tokens, Tree
 from specjax.errors import InputError
 from specjax.kernels.matmul import is_packed
-from specjax.models.attention import Attention, View
-from specjax.models.blocks import Block, Stacked, Unrolled
+from specjax.models.attention import View
+from specjax.models.blocks import Stacked, Unrolled
 from specjax.models.cache import Cache, Placement, Source
-from specjax.models.layers import Linear, Norm, Table, declared_weights
-from specjax.models.partitioning import UNSPLIT, Partitioning
+from specjax.models.layers import Linear, Norm, Table
+from specjax.models.network import Network
 
 PREFILL_CHUNK = 512  # Longer prompts are read in pieces, so that scores never take T² memory.
 
 
-class Transformer(nnx.Module):
+class Transformer(Network):
     """A decoder. A family sets the attributes below and says how it sees positions."""
 
-    config: Any
     embedding: Table | None  # None when tied to the head.
     blocks: Unrolled | Stacked
     final_norm: Norm
     head: Linear
-    partitioning: Partitioning = UNSPLIT
 
     @property
     def vocab_size(self) -> int:
@@ -69,7 +67,7 @@ class Transformer(nnx.Module):
     ) -> tuple[Output, Cache]:
         """`skipped` [layers, 3] flags `SUBLAYERS` to leave out. A constant costs no branch."""
         placement = cache.place(tokens, offset, tree)
-        x = self._embed(tokens, placement.positions)
+        x = self.embed(tokens, placement.positions)
         cross = None
         if cache.source is not None:
             cross = cache.source.layers, View(tokens.mask[:, :, None] & cache.source.mask[:, None])
@@ -77,9 +75,9 @@ class Transformer(nnx.Module):
         wanted = [range(depth + 1)[layer] for layer in hidden_layers]
         kept = [layer for layer in wanted if layer < depth]
         x, layers, states = self.blocks.decode(
-            x, self._views(placement), cache.layers, placement.first_slot, cross, kept, skipped
+            x, self.views(placement), cache.layers, placement.first_slot, cross, kept, skipped
         )
-        states[depth] = self._head_input(x)
+        states[depth] = self.head_input(x)
         # Gathered whole, once: every device of a row then samples alike, with no more traffic.
         logits = self.partitioning.constrain(self.head(states[depth]), "batch", None, "vocab")
         logits = self.partitioning.constrain(logits, "batch")
@@ -97,32 +95,34 @@ class Transformer(nnx.Module):
         model.blocks = model.blocks.first(count)
         return model
 
-    def partition(self, partitioning: Partitioning) -> None:
-        """Lays out a model that has no values yet: each weight's declaration gets its sharding."""
-        if partitioning.mesh is None:
-            return
-        for name, blocks in list(vars(self).items()):
-            if isinstance(blocks, Unrolled) and partitioning.stacks_layers:
-                setattr(self, name, Stacked.declared_like(blocks))
-        for _, node in list(nnx.iter_graph(self)):
-            if isinstance(node, Transformer | Block | Attention):
-                node.partitioning = partitioning
-        for weight in declared_weights(self).values():
-            sharding = partitioning.sharding(weight.logical_axes, weight.pieces)
-            weight.set_value(weight.get_value().update(sharding=sharding))
+    def without_layers(self) -> Self:
+        """What is left can embed tokens, make views and apply the head. It shares the weights."""
+        model = nnx.clone(self)
+        for name, blocks in list(vars(model).items()):
+            if isinstance(blocks, Unrolled | Stacked):
+                setattr(model, name, Unrolled([]))
+        return model
 
-    def _empty_cache(self, batch: int, slots: int, source: Source | None = None) -> Cache:
-        return Cache(self.blocks.empty_cache(batch, slots), jnp.zeros(batch, jnp.int32), source)
+    def context(self, prompt: Tokens) -> Tokens:
+        """What the decoder is given of a prompt."""
+        return prompt
 
-    def _embed(self, tokens: Tokens, positions: jax.Array) -> jax.Array:
+    def encode(self, source: Tokens, recompute: bool = False) -> jax.Array | None:
+        """An encoder's output [B, S, width], zero at padding."""
+        return None
+
+    def embed(self, tokens: Tokens, positions: jax.Array) -> jax.Array:
         """Padding is zero, and without biases stays so: the native matmul skips such rows."""
         table = self.head if self.embedding is None else self.embedding
         x = self.partitioning.constrain(table.rows(tokens.ids), "batch")
         return jnp.where(tokens.mask[..., None], x, 0)
 
-    def _views(self, placement: Placement) -> list[View]:
+    def views(self, placement: Placement) -> list[View]:
         """A view for each layer."""
-        return [View(placement.mask)] * len(self.blocks)
+        return [View(placement.mask)] * self.config.layers
 
-    def _head_input(self, x: jax.Array) -> jax.Array:
+    def head_input(self, x: jax.Array) -> jax.Array:
         return self.final_norm(x)
+
+    def _empty_cache(self, batch: int, slots: int, source: Source | None = None) -> Cache:
+        return Cache(self.blocks.empty_cache(batch, slots), jnp.zeros(batch, jnp.int32), source)

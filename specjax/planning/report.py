@@ -27,6 +27,7 @@ from specjax.engine.request import check_whole
 from specjax.errors import InputError
 from specjax.locations import Location
 from specjax.models import Config, T5Config
+from specjax.models.heads import HeadsConfig
 from specjax.models.partitioning import ways
 from specjax.planning import compiled
 from specjax.planning.hardware import GPU_MEMORY_SHARE, Topology
@@ -98,6 +99,8 @@ def plan(
     data, model = hardware.mesh_shape(mesh or f"model={hardware.size}")
     names = [target] if draft is None or draft == "none" or not k else [target, draft]
     checkpoints = [open_checkpoint(name) for name in names]
+    if heads := [c.name for c in checkpoints if isinstance(c.config, HeadsConfig)]:
+        raise InputError(f"plan estimates whole models, and {heads[0]} holds trained heads")
     check_dtype(dtype, checkpoints)
     configs, k = [c.config for c in checkpoints], k * (len(names) - 1)
     context = configs[0].context_length

@@ -33,7 +33,8 @@ _TEXT_TASKS = {
     "cnn_dailymail": (sources.CNN_DAILYMAIL, wordings.HIGHLIGHTS, "rouge"),
     "xsum": (sources.XSUM, wordings.ONE_SENTENCE, "rouge"),
 }
-TASKS = (*_TEXT_TASKS, "humaneval", "spec_bench", "file:PATH")
+_CODE_TASKS = {"humaneval": sources.HUMANEVAL, "mbpp": sources.MBPP}
+TASKS = (*_TEXT_TASKS, *_CODE_TASKS, "spec_bench", "file:PATH")
 
 
 def load_task(
@@ -71,10 +72,10 @@ def load_task(
             drawn = _draw(train, sets * shots, seed)
             solved = [drawn[first::sets] for first in range(sets)]
         examples, wording = data.load(split, data_dir, home), wordings.word(phrases, style, solved)
-    elif name == "humaneval":
+    elif name in _CODE_TASKS:
         if style == "chat":
-            raise InputError("HumanEval is completed as plain code, so its style cannot be 'chat'")
-        examples, wording = sources.HUMANEVAL.load(split, data_dir, home), Wording(stop=CODE_STOPS)
+            raise InputError(f"{name} is completed as plain code, so its style cannot be 'chat'")
+        examples, wording = _CODE_TASKS[name].load(split, data_dir, home), Wording(stop=CODE_STOPS)
     elif name == "spec_bench":
         examples = sources.SPEC_BENCH.load(split, data_dir, home)
     elif name.startswith("file:"):

@@ -22,6 +22,11 @@ ROW_SETTINGS = [field.name for field in dataclasses.fields(Settings) if field.na
 
 def read_requests(path: str | Path, settings: Settings) -> list[Request]:
     """A row's own settings replace those given. Without a seed, row i has `settings.seed + i`."""
+    return read_with_references(path, settings)[0]
+
+
+def read_with_references(path: str | Path, settings: Settings) -> tuple[list[Request], list[Any]]:
+    """Also gives each row's field `target`, or None."""
     records = read_records(path, PROMPT_FIELDS)
     for name in sorted({name for record in records for name in record.fields} - set(ROW_SETTINGS)):
         meant = (
@@ -31,7 +36,8 @@ def read_requests(path: str | Path, settings: Settings) -> list[Request]:
         )
         if meant:
             logger.warning("%s: the field %r is ignored; did you mean %r?", path, name, meant[0])
-    return [to_request(record, index, settings) for index, record in enumerate(records)]
+    requests = [to_request(record, index, settings) for index, record in enumerate(records)]
+    return requests, [record.fields.get("target") for record in records]
 
 
 def to_request(record: Record, index: int, settings: Settings) -> Request:

@@ -8,6 +8,7 @@ from typing import Any
 
 from specjax.errors import InputError
 from specjax.extras import require
+from specjax.tasks import mbpp
 from specjax.tasks.records import read_records
 from specjax.tasks.task import Example
 
@@ -124,6 +125,11 @@ XSUM = DataSet(
     from_home=lambda row: {"id": row["id"], "source": row["document"], "target": row["summary"]},
 )
 HUMANEVAL = DataSet({"test": "humaneval.jsonl"}, _problem, "openai/openai_humaneval")
+MBPP = DataSet(  # All of it is for training, since HumanEval is the test.
+    {"train": "mbpp.jsonl"},
+    mbpp.as_completion,
+    "https://raw.githubusercontent.com/google-research/google-research/master/mbpp/mbpp.jsonl",
+)
 SPEC_BENCH = DataSet(
     {"test": "spec_bench.jsonl"},
     _question,

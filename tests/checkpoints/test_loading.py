@@ -120,7 +120,7 @@ def test_a_stored_head_is_loaded_unless_it_is_a_copy(tmp_path):
 def test_only_the_original_t5_scales_its_output(fields, scaled):
     model = parse_config({**T5, **fields}).build(jnp.float32)
     model.final_norm.weight.set_value(jnp.ones(512))
-    assert model._head_input(jnp.ones(512))[0] == pytest.approx(0.0442 if scaled else 1, abs=1e-4)
+    assert model.head_input(jnp.ones(512))[0] == pytest.approx(0.0442 if scaled else 1, abs=1e-4)
 
 
 def test_rope_in_older_and_newer_spellings():

@@ -91,6 +91,12 @@ def test_a_verifier_or_its_factory_by_name():
         (TINY, {"confidence": float("nan")}, "confidence must"),
         ("lookup+", {}, "after the +"),
         ("skip:2", {}, "0 to 1"),
+        ("skip:1-0", {}, "write 0-1"),
+        ("skip:0c", {}, "no cross-attention"),
+        ("lokup", {}, "may also be lookup"),
+        (f"{TINY}+lookup", {}, "lookup comes first"),
+        ("./mine.py:make", {}, "as mine:make"),
+        (TINY, {"draft_vocab": 264}, "below the draft's 264"),
         ("absent.module:factory", {}, "cannot import"),
         ("own_methods:absent", {}, "no function or class 'absent'"),
         ("own_methods:needy", {}, "missing a required argument: 'size'"),
@@ -115,3 +121,12 @@ def test_a_folder_named_like_a_method_is_a_model_when_given_as_a_path(tmp_path, 
     assert specjax.load("lookup").end_tokens == engine.end_tokens != ()
     for draft in ("./lookup", tmp_path / "lookup"):
         assert isinstance(specjax.load(TINY, draft).drafter, drafters.ChainDrafter)
+
+
+def test_a_drafter_that_forgets_its_state_is_told_so():
+    class Forgetful(drafters.LookupDrafter):
+        def propose(self, state, turn):
+            return super().propose(state, turn)[0]
+
+    with pytest.raises(InputError, match="a Draft, and then its state"):
+        specjax.load(TINY).replace(drafter=Forgetful(2)).generate("a")

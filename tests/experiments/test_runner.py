@@ -25,6 +25,11 @@ NAMES = [
     "chen_humaneval",
     "sweep",
     "methods",
+    "distill_ende",
+    "distill_cnndm",
+    "distill_xsum",
+    "distill_humaneval",
+    "heads",
 ]
 
 
@@ -38,7 +43,7 @@ def test_every_preset_builds_and_pins_algorithm_1(name, preset):
     config = get(name, preset)
     names = [cell.name for cell in plan(config)]
     assert len(set(names)) == len(names) > 0
-    assert config.verifier == ("auto" if name == "methods" else "token")
+    assert config.verifier == ("auto" if name in ("methods", "heads") else "token")
     for study in config.studies.values():
         assert not study.simulated_alpha or study.target.startswith("random:")
 
@@ -63,6 +68,9 @@ def test_the_tpu_presets_have_the_papers_draft_lengths():
         ("chen_humaneval", ["pass@1"]),
         ("sweep", ["bigram"]),
         ("methods", ["recycle", "qa (n = 1)", "tree=4"]),
+        ("distill_xsum", ["finetune", "cross-entropy", "Gain in α", "Times the baseline's"]),
+        ("heads", ["eagle_tree_4", "medusa_tree_4", "α on its held-out prompts"]),
+        *((f"distill_{name}", ["Gain in α"]) for name in ("ende", "cnndm", "humaneval")),
     ],
 )
 def test_every_tiny_preset_runs(tmp_path, capsys, name, expected):
@@ -126,6 +134,11 @@ def test_only_runs_the_cells_named_and_what_they_need(tmp_path):
         (["sweep.py:huge"], "^bad config or flag: give FILE.py:PRESET, with one of tiny, cpu, tpu"),
         (["absent.py:tiny"], "there is no file .*absent"),
         (["methods.py:tiny", "--config.verifier=block"], "not exact on a tree"),
+        (["heads.py:tiny", "--config.trainings.t5_eagle.task.split=test"], "on a test split"),
+        (["heads.py:tiny", "--config.studies.t5.target=trained/absent"], "names no training"),
+        (["heads.py:tiny", "--config.studies.t5.target=trained/t5_eagle"], "not a whole model"),
+        (["heads.py:tiny", "--config.trainings.t5_eagle.draft=trained/t5_eagle"], "from itself"),
+        (["distill_ende.py:tiny", "--config.studies.t5.baseline=x"], "not one of its drafts"),
     ],
 )
 def test_bad_input(tmp_path, arguments, message):

@@ -95,6 +95,7 @@ def test_plan_needs_no_variables_from_the_user():
         for name in (
             *("leviathan_ende", "leviathan_cnndm", "leviathan_alpha"),
             *("chen_xsum", "chen_humaneval", "sweep", "methods"),
+            *("distill_ende", "distill_cnndm", "distill_xsum", "distill_humaneval", "heads"),
         )
     ],
 )
@@ -104,6 +105,16 @@ def test_every_tpu_preset_fits(name):
     lines = check_fit(importlib.import_module(f"configs.{name}").get_config("tpu"))
     print(lines)
     assert {line["Fits"] for line in lines} == {True}
+
+
+def test_a_70b_teaches_its_draft_on_sixteen_chips():
+    from experiments.fit import check_fit
+
+    config = importlib.import_module("configs.distill_humaneval").get_config("tpu")
+    config.only = "training"
+    (line,) = check_fit(config)
+    assert line["Fits"]
+    assert line["GB per device"] > (2 * 70.5 + 16 * 1.23) / 16  # The weights, and Adam's state.
 
 
 def test_the_runner_says_when_a_preset_does_not_fit(capsys):

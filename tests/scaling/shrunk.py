@@ -3,14 +3,23 @@
 import importlib
 
 from configs.common import HERE
-from experiments.plan import model_of
+from experiments.plan import model_of, trained_in
+
+
+def shrunk(model):
+    return model if trained_in(model) else f"random:{'t5' if 't5' in model else 'llama'}-tiny"
 
 
 def get_config(name):
     config = importlib.import_module(f"configs.{name}").get_config("tpu")
     config.data_dir, config.scoring_batch_size = str(HERE / "tiny_data"), 2
+    for training in config.trainings.values():
+        training.target = shrunk(training.target)
+        training.draft = training.draft and shrunk(training.draft)
+        training.tokenizer, training.examples, training.task.max_source_tokens = "", 0, 12
+        training.steps, training.accumulate, training.max_new_tokens = 2, 1, 6
     for study in config.studies.values():
-        study.target = "random:t5-tiny" if "t5" in study.target else "random:llama-tiny"
+        study.target = shrunk(study.target)
         study.timed, study.scored = min(study.timed, 2), min(study.scored, 2)
         study.samples, study.max_new_tokens = min(study.samples, 2), 6
         study.batch_sizes, study.task.max_source_tokens = (1,), 12
@@ -21,7 +30,7 @@ def get_config(name):
             draft.draft_vocab = min(draft.draft_vocab, 100)
             if draft.model.startswith("skip"):
                 draft.model = "skip"
-            elif (model := model_of(draft)) and "gram" not in model:
+            elif (model := model_of(draft)) and not ("gram" in model or trained_in(model)):
                 draft.model = draft.model.replace(model, f"{study.target}:1")
                 draft.layers = min(draft.layers, 1)
     return config

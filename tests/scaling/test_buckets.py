@@ -72,3 +72,12 @@ def test_a_work_folder(objects):
     config.seed = 1
     with pytest.raises(InputError, match="made by another config"):
         runner.run(config, "gs://bucket/run")
+
+
+def test_a_training_run(objects, tmp_path):
+    from tests.training.runs import train, weights_in
+
+    for folder in ("gs://bucket/trained", tmp_path):
+        train(folder, method="medusa", steps=6, evaluations=2)
+    assert (weights_in("gs://bucket/trained") == weights_in(tmp_path)).all()
+    assert not [name for name in objects if name.startswith("trained/training/cache/")]

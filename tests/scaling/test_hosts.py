@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -20,7 +21,7 @@ def on_both(environments, *commands):
         for environment, command in zip(environments, commands * (2 // len(commands)), strict=True)
     ]
     try:
-        return [(*child.communicate(timeout=240), child.returncode) for child in children]
+        return [(*child.communicate(timeout=600), child.returncode) for child in children]
     finally:
         for child in children:
             child.kill()
@@ -67,6 +68,26 @@ def test_each_host_saves_its_part_and_hosts_that_disagree_stop(tmp_path, host_en
     assert all(code for *_, code in results)
     assert any("hosts were given different prompts" in error for _, error, _ in results), results
     assert same_weights(specjax.load_model(tmp_path, "float32"), tiny("llama"))
+
+
+@pytest.mark.scaling
+@pytest.mark.parametrize(
+    "name",
+    [
+        "distill_humaneval",
+        *(
+            pytest.param(name, marks=pytest.mark.full_size)
+            for name in ("distill_ende", "distill_cnndm", "distill_xsum", "heads")
+        ),
+    ],
+)
+def test_the_tpu_presets_that_train_run_shrunk(tmp_path, host_environments, name):
+    config = f"--config={Path(__file__).parent}/shrunk.py:{name}"
+    command = ["-m", "experiments.run", config, f"--workdir={tmp_path}", "--config.mesh=model=2"]
+    (_, error, code), (*_, other_code) = on_both(host_environments(1), command)
+    assert (code, other_code) == (0, 0), error
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["cells_missing"], summary["training"][0]["steps"]) == (0, 2)
 
 
 def test_no_cluster_is_looked_for_unless_asked(monkeypatch):

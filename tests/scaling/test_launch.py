@@ -115,6 +115,7 @@ def test_mistakes_cost_nothing_and_anothers_tpu_is_not_deleted(launch, tmp_path)
     for override, message in [("sede=1", "sede"), ("mesh=model=8", "must take all 16 devices")]:
         done = launch("run", "--config=configs/chen_xsum.py:tpu", f"--config.{override}")
         assert (done.returncode, message in done.stderr) == (2, True), done.stderr
+    assert "--workdir gs://" in launch("run", "--config=configs/heads.py:tpu").stderr
     assert not (tmp_path / "calls").exists()
     (tmp_path / "node.json").write_text(json.dumps({"name": "nodes/pod", "state": "READY"}))
     assert "not created by this script" in launch("delete").stderr

@@ -231,3 +231,23 @@ def test_the_real_files_and_all_164_canonical_solutions():
         assert (
             len(load_task(name, "few_shot", count=50, data_dir=SHARED).requests(Settings())) == 50
         )
+
+
+def test_mbpp_is_put_as_humaneval_is(tmp_path):
+    code = "import re\r\ndef helper(): pass\r\ndef twice(x, y=1):\r\n\treturn 2 * x"
+    row = {"task_id": 1, "text": "Double it.", "code": code, "test_list": ["assert twice(2)==4"]}
+    write(tmp_path / "mbpp.jsonl", [row])
+    (example,) = load_task("mbpp", split="train", data_dir=tmp_path).examples
+    docstring = '    """ Double it.\n    >>> twice(2)\n    4\n    """'
+    assert (
+        example.source == f"import re\n\ndef helper():\n    pass\n\ndef twice(x, y=1):\n{docstring}"
+    )
+    assert example.reference == "\n    return 2 * x\n"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not SHARED.exists(), reason="needs the data folder")
+@pytest.mark.filterwarnings("ignore::SyntaxWarning")
+def test_every_mbpp_problem_is_python_with_its_reference():
+    examples = load_task("mbpp", split="train", data_dir=SHARED).examples
+    assert len([compile(e.source + e.reference, "mbpp", "exec") for e in examples]) == 974

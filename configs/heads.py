@@ -1,0 +1,95 @@
+"""Medusa heads and an EAGLE-style layer, trained and then set beside a draft model.
+
+python -m experiments.run --config configs/heads.py:cpu --workdir DIR
+"""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from configs.chen import SIXTEEN_CHIPS
+from configs.common import draft, experiment, pick, study, task, training
+from configs.leviathan import FLAN, T5
+
+METHODS = ("medusa", "eagle")
+Parts = tuple[dict[str, ConfigDict], dict[str, ConfigDict]]  # Trainings, and studies.
+
+
+def _for_target(
+    name: str,
+    models: tuple[str, str],
+    tasks: tuple[ConfigDict, ConfigDict],
+    recipes: dict[str, dict[str, Any]],
+    trees: dict[int, int],
+    **fields: Any,
+) -> Parts:
+    """A target and its draft model; what to train and to measure on; each tree's depth, by size."""
+    (target, small), (taught, measured) = models, tasks
+    limit = fields.get("max_new_tokens", 128)
+    trainings = {
+        f"{name}_{method}": training(target, taught, max_new_tokens=limit, method=method, **recipe)
+        for method, recipe in recipes.items()
+    }
+    drafts = {"model": draft(small, (3,))} | {
+        f"{method}_{f'tree_{size}' if size else 'chain'}": draft(
+            f"trained/{name}_{method}", (depth,), tree=size
+        )
+        for method in recipes
+        for size, depth in trees.items()
+    }
+    return trainings, {name: study(target, drafts, measured, unpredicted=True, **fields)}
+
+
+def _parts(preset: str) -> list[Parts]:
+    def sentences(style: str, **fields: Any) -> tuple[ConfigDict, ConfigDict]:
+        return task("wmt_ende", style, split="train", **fields), task("wmt_ende", style, **fields)
+
+    def each(**recipe: Any) -> dict[str, dict[str, Any]]:
+        return dict.fromkeys(METHODS, recipe)
+
+    trees = {0: 2, 4: 2, 16: 4}
+    tiny = _for_target(
+        "t5",
+        ("random:t5-tiny", "random:t5-tiny:1"),
+        sentences("t5", max_source_tokens=24),
+        each(steps=2, evaluations=1, k=2),
+        {4: 2},
+        max_new_tokens=8,
+        timed=2,
+    )
+    base = {"medusa": {"examples": 8000, "steps": 600}, "eagle": {"examples": 8000, "steps": 1200}}
+    large = {"eagle": {"examples": 4000, "steps": 700, "data": "reference"}}
+    cpu = [
+        _for_target(
+            size, (T5 + size, T5 + "small"), sentences("t5"), own, trees, timed=50, scored=200
+        )
+        for size, own in (("base", base), ("large", large))
+    ]
+    xxl = _for_target(
+        "xxl",
+        (FLAN + "xxl", FLAN + "small"),
+        sentences("flan", max_source_tokens=256),
+        each(examples=500_000, steps=30_000, batch_size=32, learning_rate=1e-2, cached=False),
+        {0: 4, 16: 4},
+        timed=200,
+        scored=500,
+    )
+    code = _for_target(
+        "code",
+        ("meta-llama/Llama-3.1-70B", "meta-llama/Llama-3.2-1B"),
+        (task("mbpp", split="train"), task("humaneval")),
+        each(steps=1000, batch_size=4, accumulate=4, learning_rate=1e-2),
+        {0: 4, 16: 4},
+        max_new_tokens=512,
+        timed=164,
+        scored=164,
+    )
+    return pick(preset, tiny=[tiny], cpu=cpu, tpu=[xxl, code])
+
+
+def get_config(preset: str = "") -> ConfigDict:
+    trainings, studies = (
+        {name: one for part in own for name, one in part.items()}
+        for own in zip(*_parts(preset), strict=True)
+    )
+    return experiment("heads", preset, studies, SIXTEEN_CHIPS, verifier="auto", trainings=trainings)

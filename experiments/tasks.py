@@ -1,0 +1,38 @@
+"""From a config's `task` to its examples and requests."""
+
+from ml_collections import ConfigDict
+
+from specjax import Request, Settings
+from specjax.checkpoints import Tokenizer
+from specjax.tasks import Task, load_seqio_task, load_task
+
+
+def load_configured_task(
+    config: ConfigDict, task: ConfigDict, count: int | None, split: str
+) -> Task:
+    """From another split than its own, the examples are plain, and may be fewer than `count`."""
+    if task.name.startswith("seqio:"):
+        name, limit = task.name.removeprefix("seqio:"), task.max_source_tokens or 512
+        return load_seqio_task(
+            name, task.module or None, split=split, count=count, max_source_tokens=limit
+        )
+    return load_task(
+        task.name,
+        task.style if split == task.split else "plain",
+        split=split,
+        count=count,
+        allow_fewer=split != task.split,
+        seed=config.seed,
+        data_dir=config.data_dir or None,
+        home=task.home or None,
+        shots=task.shots,
+        metric=task.metric or None,
+        run_code=config.run_code,
+    )
+
+
+def requests_of(
+    task: Task, fields: ConfigDict, settings: Settings, text: Tokenizer | None, samples: int = 1
+) -> list[Request]:
+    limit = fields.max_source_tokens if task.tokenizer is None else 0  # SeqIO cuts its own.
+    return task.requests(settings, samples=samples, tokenizer=text, max_source_tokens=limit or None)

@@ -1,0 +1,70 @@
+"""A config's trainings. Each makes the folder `trained/NAME`, which other fields then name."""
+
+import dataclasses
+from collections.abc import Callable
+
+from etils import epath
+from ml_collections import ConfigDict
+
+from experiments.plan import recipe_of, trained_in
+from experiments.tasks import load_configured_task, requests_of
+from experiments.workdir import Json
+from specjax import Settings, training
+from specjax.checkpoints import Checkpoint, open_checkpoint
+from specjax.engine.loading import tokenizer_for
+from specjax.training.starts import starting_point
+
+Open = Callable[[str], Checkpoint]
+
+
+def opening_in(folder: epath.Path) -> Open:
+    def opened(name: str) -> Checkpoint:
+        if trained_in(name) is None:
+            return open_checkpoint(name)
+        return dataclasses.replace(open_checkpoint(folder / name), name=name)
+
+    return opened
+
+
+def outlining(config: ConfigDict, open_other: Open = open_checkpoint) -> Open:
+    """For checks and plans before any training, whose start has the shape of its result."""
+
+    def opened(name: str) -> Checkpoint:
+        if (own := trained_in(name)) is None:
+            return open_other(name)
+        entry = config.trainings[own]
+        target, draft = opened(entry.target), opened(entry.draft) if entry.draft else None
+        start = starting_point(recipe_of(entry), target, draft, config.seed)
+        return dataclasses.replace(
+            start, name=name, open_tokenizer=lambda: tokenizer_for(target, entry.tokenizer or None)
+        )
+
+    return opened
+
+
+def run_training(config: ConfigDict, name: str, folder: epath.Path) -> tuple[Json, dict]:
+    """The cell's result, and the checkpoints that it started from."""
+    entry, opened = config.trainings[name], opening_in(folder)
+    checkpoints = {model: opened(model) for model in (entry.target, entry.draft) if model}
+    target = checkpoints[entry.target]
+    task = load_configured_task(config, entry.task, entry.examples or None, entry.task.split)
+    settings = Settings(
+        temperature=entry.temperature, max_new_tokens=entry.max_new_tokens, seed=config.seed
+    )
+    text = tokenizer_for(target, entry.tokenizer or None)
+    done = training.train(
+        target,
+        requests_of(task, entry.task, settings, text),
+        folder / "trained" / name,
+        draft=checkpoints.get(entry.draft),
+        references=[example.reference for example in task.examples],
+        settings=settings,
+        cache=entry.cached and folder / "cache",
+        tokenizer=entry.tokenizer or None,
+        mesh=config.mesh or None,
+        **{option: config[option] for option in ("dtype", "kernel", "draft_sharding")},
+        **dataclasses.asdict(recipe_of(entry)),
+    )
+    figures = {"training": name, "examples": len(task.examples), **dataclasses.asdict(done)}
+    del figures["folder"]
+    return {"figures": [figures], "outputs": []}, checkpoints

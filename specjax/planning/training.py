@@ -1,0 +1,67 @@
+"""Compiles a training run's programs for devices that need not be here."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from specjax.checkpoints.checkpoint import declare_model
+from specjax.checkpoints.fill import bytes_per_device
+from specjax.models import Config, Partitioning
+from specjax.planning.compiled import memory_beside_weights
+from specjax.training.assembly import assemble, layout_for, wanted_by
+from specjax.training.lesson import Lesson, padded
+from specjax.training.lessons import batch_rows
+from specjax.training.recipe import Recipe
+from specjax.training.teacher import lesson_from, mark
+
+
+def training_memory(
+    target_config: Config,
+    config: Any,
+    recipe: Recipe,
+    mesh: Mesh | None,
+    tokens: tuple[int, int],
+    dtype: str,
+    draft_sharding: str,
+    has_teacher: bool,
+) -> int:
+    """Bytes on each device to train `config`, on prompts and outputs of so many `tokens`."""
+    target = declare_model(target_config, dtype, Partitioning(mesh))
+    layout = layout_for(config, mesh, dtype, draft_sharding)
+    stepper, student = assemble(config, layout, target, recipe, dtype, temperature=0.0)
+
+    def declared(tree: Any, *axes: str) -> Any:
+        def one(leaf: Any) -> Any:
+            if isinstance(getattr(leaf, "sharding", None), NamedSharding) and not axes:
+                return leaf
+            return layout.place(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), *axes)
+
+        return jax.tree.map(one, tree)
+
+    rows = batch_rows(recipe, layout.row_groups)
+    texts = declared([padded([[0] * count], rows) for count in tokens], "batch")
+    lesson, beside = jax.eval_shape(Lesson.by_heart, *texts), [0]
+    if has_teacher:
+        wanted = wanted_by(config, recipe, 0.0)
+        marking = mark.lower(target, *texts, wanted).compile()
+        beside.append(memory_beside_weights(marking))
+        if recipe.method != "finetune":
+            lesson = lesson_from(*texts, marking.out_info, wanted)
+
+    state = jax.tree.map(
+        lambda like, sharding: like.update(sharding=sharding),
+        jax.eval_shape(stepper.begin, stepper.masters),
+        stepper.shardings,
+    )
+    (learnt, pending), student, lesson = state, declared(student), declared(lesson, "batch")
+    for program in (
+        stepper.add.lower(learnt.weights, student, lesson, pending).compile(),
+        stepper.update.lower(learnt, pending, np.float32(0)).compile(),
+    ):
+        # Their results take the place of the state.
+        beside.append(
+            memory_beside_weights(program) - program.memory_analysis().alias_size_in_bytes
+        )
+    return bytes_per_device((state, lesson, target if has_teacher else None)) + max(beside)

@@ -1,0 +1,52 @@
+"""The parts of a run that follow from its models' shapes. Planning uses them with no weights."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from specjax.checkpoints.checkpoint import declare_model
+from specjax.drafters import Borrowed, SharedIds
+from specjax.engine.meshes import partitionings
+from specjax.models import Partitioning
+from specjax.models.heads import EagleConfig, HeadsConfig
+from specjax.models.partitioning import MESH_AXES
+from specjax.training.lesson import Wanted
+from specjax.training.recipe import Recipe
+from specjax.training.starts import reads_the_encoder
+from specjax.training.step import Stepper
+from specjax.training.students import EagleStudent, MedusaStudent, ModelStudent, Student
+
+
+def layout_for(config: Any, mesh: Mesh | None, dtype: str, draft_sharding: str) -> Partitioning:
+    """Always on a mesh, if only of one CPU: layers are then stacked, and compile as one."""
+    mesh = mesh or Mesh(np.array(jax.devices()[:1]).reshape(1, 1), MESH_AXES)
+    return partitionings(mesh, [config, config], dtype, draft_sharding)[1]
+
+
+def wanted_by(config: Any, recipe: Recipe, temperature: float) -> Wanted:
+    layers = config.hidden_layers if isinstance(config, HeadsConfig) else ()
+    return Wanted(recipe.top_logits, temperature, layers, reads_the_encoder(config))
+
+
+def assemble(
+    config: Any,
+    layout: Partitioning,
+    target: Any,
+    recipe: Recipe,
+    dtype: str,
+    temperature: float,
+) -> tuple[Stepper, Student]:
+    """A CPU multiplies float32 fastest, and has memory to spare; an accelerator, the opposite."""
+    assert layout.mesh is not None
+    on_cpu = layout.mesh.devices.flat[0].platform == "cpu"
+    dtype = "float32" if on_cpu else dtype
+    stepper = Stepper(declare_model(config, dtype, layout), recipe, temperature)
+    student: Any
+    if isinstance(config, HeadsConfig):
+        kind = EagleStudent if isinstance(config, EagleConfig) else MedusaStudent
+        student = kind(Borrowed.of(target, config, plain=dtype))
+    else:
+        student = ModelStudent(SharedIds(config.vocab_size, target.vocab_size), not on_cpu)
+    return stepper, student

@@ -1,0 +1,52 @@
+"""Keeps what the frozen target has worked out, in a file for each batch."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from typing import Any
+
+from etils import epath
+from flax import serialization
+
+from specjax import cluster
+from specjax.errors import InputError
+from specjax.locations import is_remote, write_atomically
+
+FORMAT_VERSION = 1
+
+
+class DiskCache:
+    """A file is named by all that decides its content, so runs and targets may share a folder."""
+
+    def __init__(self, folder: epath.Path | None, target: str) -> None:
+        self._folder, self._target = folder, target
+
+    def get(self, question: Any, answer: Callable[[], list]) -> list:
+        """`question` is JSON, and an answer a list of NumPy arrays or of lists of numbers."""
+        if self._folder is None:
+            return answer()
+        described = json.dumps([FORMAT_VERSION, self._target, question]).encode()
+        file = self._folder / f"{hashlib.sha256(described).hexdigest()[:32]}.msgpack"
+        # The target's work takes every host, so all must know whether it is to be done.
+        if cluster.on_leader(file.exists):
+            return self._read(file)
+        content = {"format_version": FORMAT_VERSION, "answer": answer()}
+        cluster.on_leader(lambda: self._write(file, serialization.msgpack_serialize(content)))
+        return content["answer"]  # type: ignore[return-value]
+
+    def _read(self, file: epath.Path) -> list:
+        try:
+            return serialization.msgpack_restore(file.read_bytes())["answer"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"cannot read {file} ({error}); delete it and run again") from error
+
+    def _write(self, file: epath.Path, content: bytes) -> None:
+        try:
+            if not is_remote(file):
+                file.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(file, content)
+        except OSError as error:
+            raise InputError(
+                f"cannot write to the cache {file.parent} ({error.strerror}); make room and run "
+                "again, or name another cache, or none"
+            ) from error

@@ -1,0 +1,166 @@
+"""The output folder. While a run lasts it holds only `training/`; the draft is written last."""
+
+import dataclasses
+import io
+import json
+import logging
+from typing import Any, Self
+
+import filelock
+from etils import epath
+
+from specjax import cluster
+from specjax.checkpoints.checkpoint import UNFINISHED
+from specjax.checkpoints.saved import INDEX
+from specjax.errors import InputError
+from specjax.locations import Location, as_path, is_remote, names_in, reading, write_atomically
+from specjax.training.curves import learning_curves
+from specjax.training.recipe import ADJUSTABLE
+from specjax.training.step import Learnt
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+Json = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Progress:
+    """With the weights, all that a run needs to go on: its place in the data is the step."""
+
+    step: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    recent: tuple[float, float] = (0.0, 0.0)  # The loss and tokens since the last evaluation.
+    metrics: list[Json] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    folder: str
+    method: str
+    steps: int
+    tokens: int  # Of outputs, counted each time they were learnt from.
+    seconds: float  # With the target's work and compiling.
+    metrics: list[Json]  # The lines of training/metrics.jsonl: the first is before any step.
+
+
+class Folder:
+    """Use it in a `with` block, which keeps other runs out of a local one. `run` names the run."""
+
+    def __init__(self, location: Location, run: Json) -> None:
+        self.path, self.run = as_path(location), json.loads(json.dumps(run))
+        self.own_cache = self.path / "training/cache"
+        self._lock = None if is_remote(location) else filelock.FileLock(self.path / ".lock", 0)
+        self._manager: Any = None
+
+    def __enter__(self) -> Self:
+        try:
+            cluster.on_leader(self._claim)
+            seen = (self.path / UNFINISHED).exists()
+            cluster.require_same(seen, "output folders (all must reach one, such as gs://)")
+        except InputError:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._manager is not None:
+            self._manager.close()
+        if self._lock is not None:
+            self._lock.release()
+
+    def finished(self) -> Trained | None:
+        if not (self.path / INDEX).exists():
+            return None
+        with reading(self.path):
+            lines = (self.path / "training/metrics.jsonl").read_text().splitlines()
+            metrics = [json.loads(line) for line in lines]
+            done = (metrics[-1][name] for name in ("step", "tokens", "seconds"))
+            return Trained(str(self.path), self.run["method"], *done, metrics)
+
+    def restore(self, like: Learnt) -> tuple[Learnt, Progress]:
+        """The last checkpoint, laid out as `like` is; or else `like`, at the start."""
+        import orbax.checkpoint as ocp
+
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
+        )
+        with reading(checkpoints := self.path / "training/checkpoints"):
+            self._manager = ocp.CheckpointManager(checkpoints, options=options)
+            if (step := self._manager.latest_step()) is None:
+                return like, Progress()
+            parts = {"learnt": ocp.args.StandardRestore(like), "progress": ocp.args.JsonRestore()}
+            restored = self._manager.restore(step, args=ocp.args.Composite(**parts))
+        logger.info("Going on from step %d", step)
+        return restored.learnt, Progress(**restored.progress)
+
+    def save(self, learnt: Learnt, progress: Progress) -> None:
+        """The checkpoint before it is deleted only once this one is whole."""
+        import orbax.checkpoint as ocp
+
+        parts = {
+            "learnt": ocp.args.StandardSave(learnt),
+            "progress": ocp.args.JsonSave(dataclasses.asdict(progress)),
+        }
+        try:
+            self._manager.save(progress.step, args=ocp.args.Composite(**parts))
+        except (OSError, ValueError) as error:
+            reason = str(error).partition(" [")[0]
+            raise InputError(f"cannot write a checkpoint in {self.path}: {reason}") from error
+
+    @property
+    def saved_step(self) -> int | None:
+        return self._manager.latest_step()
+
+    def report(self, metrics: list[Json], with_curves: bool = False) -> None:
+        def write() -> None:
+            lines = (json.dumps({"format_version": FORMAT_VERSION, **row}) for row in metrics)
+            write_atomically(self.path / "training/metrics.jsonl", "\n".join(lines) + "\n")
+            if with_curves:
+                learning_curves({"": metrics}).savefig(picture := io.BytesIO(), format="png")
+                write_atomically(self.path / "training/curves.png", picture.getvalue())
+
+        cluster.on_leader(write)
+
+    def tidy(self) -> None:
+        """Once the draft is written, what only served to resume goes."""
+        spent = (self.path / "training/checkpoints", self.own_cache)
+        cluster.on_leader(lambda: [folder.rmtree(missing_ok=True) for folder in spent])
+
+    def _claim(self) -> None:
+        file = self.path / UNFINISHED
+        with reading(self.path):
+            if names_in(self.path) not in ([], ["training"]) and not file.exists():
+                raise InputError(f"{self.path} holds other files; give a new or empty folder")
+        try:
+            if self._lock is not None:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                self._lock.acquire()
+            # With no checkpoint yet there is nothing to mix up, so a mistake can be corrected.
+            if (self.path / INDEX).exists() or names_in(self.path / "training/checkpoints"):
+                self._require_same_run(file)
+            content = {"format_version": FORMAT_VERSION, **self.run}
+            write_atomically(file, json.dumps(content, indent=1) + "\n")
+        except filelock.Timeout as error:
+            raise InputError(f"another run is using {self.path}") from error
+        except OSError as error:
+            raise InputError(f"cannot write to {self.path}: {error.strerror}") from error
+
+    def _require_same_run(self, file: epath.Path) -> None:
+        with reading(file):
+            old = json.loads(file.read_bytes())
+            if (version := old.pop("format_version")) != FORMAT_VERSION:
+                raise InputError(
+                    f"{file} has format version {version}; this specjax reads {FORMAT_VERSION}"
+                )
+        ended = (self.path / INDEX).exists()
+        for name in (name for name in old if old[name] != self.run.get(name)):
+            change = f"{name} was {old[name]!r} and is now {self.run.get(name)!r}"
+            change = "the prompts or their settings differ" if name == "prompts" else change
+            if ended or name not in ADJUSTABLE:
+                raise InputError(
+                    f"{self.path} holds {'a finished' if ended else 'another'} run ({change}); "
+                    f"give a new folder{', and this one as the draft to go on from' * ended}"
+                )
+            logger.info("Note: %s", change)

@@ -1,0 +1,96 @@
+"""Which examples, and whose text, each batch of a run has. It follows from the seed alone."""
+
+import dataclasses
+import hashlib
+import itertools
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from specjax.engine import Engine
+from specjax.engine.encoding import Row
+from specjax.engine.request import is_whole
+from specjax.errors import InputError
+from specjax.training.recipe import Recipe
+
+logger = logging.getLogger(__name__)
+
+Reference = str | Sequence[int] | None
+MOST_HELD_OUT = 0.2
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Examples that always share a batch, so that the target's work on it can be kept."""
+
+    rows: list[Row]
+    references: list[list[int]]  # Empty lists where there are none.
+
+
+class Syllabus:
+    def __init__(
+        self, rows: Sequence[Row], references: Sequence[list[int]], recipe: Recipe, seed: int
+    ) -> None:
+        self._sources, self._seed = recipe.sources, seed
+        self.digest = hashlib.sha256(repr((rows, references)).encode()).hexdigest()
+        order = np.random.default_rng(seed).permutation(len(rows)).tolist()
+        held = order[: max(1, min(recipe.held_out, int(MOST_HELD_OUT * len(rows))))]
+        unseen = {tuple(rows[index].prompt) for index in held}
+        trained = [index for index in order if tuple(rows[index].prompt) not in unseen]
+        if not trained:
+            raise InputError("training needs at least two different prompts, as one is held out")
+
+        def groups(indices: list[int]) -> list[Group]:
+            # Prompts of like length share a batch, which then has little padding.
+            indices = sorted(indices, key=lambda index: len(rows[index].prompt))
+            size = recipe.batch_size
+            batches = (indices[at : at + size] for at in range(0, len(indices), size))
+            return [Group([rows[i] for i in one], [references[i] for i in one]) for one in batches]
+
+        self.held_out, self.groups = groups(held), groups(trained)
+
+    def batch(self, index: int) -> tuple[Group, str]:
+        """The group, and whose text it has this time. Each pass has its own order."""
+        epoch, place = divmod(index, len(self.groups))
+        order = np.random.default_rng([self._seed, epoch]).permutation(len(self.groups))
+        return self.groups[order[place]], self._sources[index % len(self._sources)]
+
+
+def encode_references(
+    engine: Engine, rows: Sequence[Row], references: Sequence[Reference], needed: bool
+) -> list[list[int]]:
+    """Each as the target would have to write it: with an end token, and within its row's limit."""
+    if len(references) != len(rows):
+        raise InputError(f"there are {len(rows)} prompts but {len(references)} references")
+    encoded = []
+    for row, reference in zip(rows, references, strict=True):
+        try:
+            encoded.append(_encode(engine, row, reference) if needed or reference else [])
+        except InputError as error:
+            if needed:
+                raise InputError(f"prompt {row.id!r}: {error}") from error
+            encoded.append([])  # They would only have helped to choose a vocabulary.
+    limits = [row.settings.max_new_tokens for row in rows]
+    if needed and (cut := sum(len(a) > b for a, b in zip(encoded, limits, strict=True))):
+        logger.warning("%d of %d references are cut off at max_new_tokens", cut, len(rows))
+    return [ids[:limit] for ids, limit in zip(encoded, limits, strict=True)]
+
+
+def _encode(engine: Engine, row: Row, reference: Reference) -> list[int]:
+    if isinstance(reference, str) and engine.tokenizer is not None:
+        start = [token for token in engine.tokenizer.encode("") if token not in row.end_tokens]
+        ids = list(itertools.dropwhile(start.__contains__, engine.tokenizer.encode(reference)))
+    elif isinstance(reference, list | tuple) and all(map(is_whole, reference)):
+        ids = list(reference)
+    else:
+        raise InputError(
+            "its reference, a file's field `target`, must be token ids, or text if there is a "
+            f"tokenizer; not {str(reference)[:80]!r}"
+        )
+    if foreign := [token for token in ids if not 0 <= token < engine.target.vocab_size]:
+        raise InputError(f"its reference has the id {foreign[0]}, which the target lacks")
+    if not row.end_tokens or (ids and ids[-1] in row.end_tokens):
+        return ids
+    # Of several, the one that ends the turns of a chat prompt.
+    return [*ids, next((t for t in row.end_tokens if t in row.prompt), row.end_tokens[0])]

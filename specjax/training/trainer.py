@@ -1,0 +1,160 @@
+"""From a target and some prompts to a folder that `--draft` accepts."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from jax.sharding import Mesh
+
+from specjax import machine
+from specjax.checkpoints import Checkpoint, load_model, open_checkpoint
+from specjax.checkpoints.checkpoint import check_dtype, declare_model, open_target
+from specjax.checkpoints.fill import bytes_per_device, checksum
+from specjax.checkpoints.saved import write_network
+from specjax.engine import Engine, Request, Settings
+from specjax.engine.loading import tokenizer_for
+from specjax.engine.meshes import make_mesh
+from specjax.engine.programs import enable_compile_cache
+from specjax.engine.request import Prompt, as_requests, is_prompt
+from specjax.errors import InputError
+from specjax.locations import Location, as_path
+from specjax.models import Partitioning
+from specjax.models.layers import declared_weights
+from specjax.training.assembly import assemble, layout_for, wanted_by
+from specjax.training.folder import Folder, Trained
+from specjax.training.lessons import Lessons
+from specjax.training.loop import Loop
+from specjax.training.recipe import Recipe
+from specjax.training.starts import starting_point
+from specjax.training.step import COPIES, with_weights
+from specjax.training.survey import fitted
+from specjax.training.syllabus import Reference, Syllabus, encode_references
+from specjax.training.teacher import Teacher
+
+logger = logging.getLogger(__name__)
+
+
+def train(
+    target: Location | Checkpoint,
+    prompts: Sequence[Prompt | Request],
+    output: Location,
+    *,
+    draft: Location | Checkpoint | None = None,
+    references: Sequence[Reference] | None = None,
+    settings: Settings | None = None,
+    cache: Location | bool = True,
+    dtype: str = "bfloat16",
+    kernel: str = "auto",
+    tokenizer: Location | None = None,
+    mesh: str | Mesh | None = None,
+    draft_sharding: str = "auto",
+    **recipe_fields: Any,
+) -> Trained:
+    """Trains as the fields of `Recipe` say. After a kill, the same call goes on where it was.
+
+    `settings` say how text is generated, and give the temperature to train for and the seed.
+    `cache` keeps the target's work: in that folder, or if True in `output` until the run ends.
+    """
+    started, recipe, settings = time.monotonic(), Recipe.of(recipe_fields), settings or Settings()
+    if is_prompt(prompts):
+        raise InputError("training needs a list of prompts, not one")
+    mesh, opened = make_mesh(mesh), open_target(target)
+    check_dtype(dtype, [opened])
+    start = starting_point(
+        recipe, opened, None if draft is None else open_checkpoint(draft), settings.seed
+    )
+    layout = layout_for(start.config, mesh, dtype, draft_sharding)
+    # With no weights yet, so that a bad row is found at once.
+    engine = Engine(
+        declare_model(opened.config, dtype, Partitioning(mesh)),
+        tokenizer=tokenizer_for(opened, tokenizer),
+        end_tokens=opened.end_tokens,
+        batch_size=recipe.batch_size,
+    )
+    syllabus = _syllabus(engine, as_requests(prompts, settings), references, recipe, settings.seed)
+    run = {
+        "target": opened.name,
+        "draft": None if draft is None else start.name,
+        **dataclasses.asdict(recipe),
+        "temperature": settings.temperature,
+        "seed": settings.seed,
+        "dtype": dtype,
+        "prompts": syllabus.digest,
+    }
+
+    with Folder(output, run) as folder:
+        if done := folder.finished():
+            logger.info("%s is finished already", done.folder)
+            return done
+        enable_compile_cache()
+        teacher = None
+        if draft is not None or recipe.method != "finetune":
+            engine = engine.replace(target=load_model(opened, dtype, kernel, Partitioning(mesh)))
+            kept = folder.own_cache if cache is True else as_path(cache) if cache else None
+            teacher = Teacher(engine, wanted_by(start.config, recipe, settings.temperature), kept)
+        _require_room(start, layout)
+        lessons = Lessons(syllabus, teacher, recipe, layout.row_groups, opened.config.vocab_size)
+        if recipe.trains_heads:
+            start = _for_this_target(start, engine.target, opened.name, lessons, new=draft is None)
+
+        network = load_model(start, "float32", "xla", layout)
+        config = network.config
+        weights = {path: one.get_value() for path, one in declared_weights(network).items()}
+        stepper, student = assemble(
+            config, layout, engine.target, recipe, dtype, settings.temperature
+        )
+
+        def as_engine(weights: dict) -> Engine:
+            return engine.replace(target=stepper.rounded(weights))
+
+        weights = Loop(stepper, student, lessons, folder, layout, as_engine, started).run(weights)
+        network = with_weights(declare_model(config, "float32", layout), weights)
+        about = {**folder.run, "target_revision": opened.revision}
+        write_network(network, folder.path, engine.tokenizer, opened.end_tokens, about)
+        done = folder.finished()
+    folder.tidy()
+    assert done is not None
+    return done
+
+
+def _syllabus(
+    engine: Engine,
+    requests: Sequence[Request],
+    references: Sequence[Reference] | None,
+    recipe: Recipe,
+    seed: int,
+) -> Syllabus:
+    rows = engine.encode(requests)
+    if empty := [row.id for row in rows if not row.settings.max_new_tokens]:
+        raise InputError(f"prompt {empty[0]!r}: there is nothing to learn when max_new_tokens is 0")
+    given = [None] * len(rows) if references is None else references
+    encoded = encode_references(engine, rows, given, needed="reference" in recipe.sources)
+    return Syllabus(rows, encoded, recipe, seed)
+
+
+def _require_room(start: Checkpoint, layout: Partitioning) -> None:
+    """An estimate from below: it leaves out the activations."""
+    needed = COPIES * bytes_per_device(declare_model(start.config, "float32", layout))
+    assert layout.mesh is not None
+    if needed > (free := machine.free_memory(layout.mesh)):
+        raise InputError(
+            f"training takes {needed / 1e9:.1f} GB on each device for weights, gradients and "
+            f"the optimizer, and {free / 1e9:.1f} GB is free; train fewer layers or a smaller "
+            "draft, or split it over a mesh"
+        )
+
+
+def _for_this_target(
+    start: Checkpoint, target: Any, name: str, lessons: Lessons, new: bool
+) -> Checkpoint:
+    if new:
+        groups = lessons.syllabus.groups
+        references = [one for group in groups for one in group.references]
+        start = fitted(start, target, map(lessons.at, range(len(groups))), references)
+    config, read = start.open_weights()
+    config = dataclasses.replace(
+        config, target_name=name, target_checksum=checksum(target.final_norm)
+    )
+    return dataclasses.replace(start, config=config, open_weights=lambda: (config, read))

@@ -1,0 +1,102 @@
+"""What is trained must be what decodes: each student's logits against its drafter's own."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from specjax import load_model
+from specjax.checkpoints import open_checkpoint
+from specjax.core import Outcome, Tokens, Tree, Turn
+from specjax.drafters import Borrowed, EaglePredictor, MedusaPredictor, SharedIds
+from specjax.training import Recipe
+from specjax.training.assembly import layout_for, wanted_by
+from specjax.training.lesson import Lesson, padded, width_for
+from specjax.training.starts import starting_point
+from specjax.training.students import EagleStudent, MedusaStudent, ModelStudent
+from specjax.training.teacher import lesson_from, mark
+
+PROMPT = padded([[5, 200, 7, 200, 9], [250]], 2)
+OUTPUT = padded([[200, 3, 4, 5, 6, 7, 8], [9, 250, 11, 12, 13, 14, 15]], 2)
+DEPTH = 3
+
+
+def test_widths():
+    assert [width_for(n) for n in (1, 32, 33, 48, 49, 65, 97)] == [32, 32, 48, 48, 64, 96, 128]
+
+
+@pytest.mark.parametrize("family", ["t5", "llama", "gpt2"])
+def test_a_model_reads_whole_texts_as_it_decodes_them(family):
+    name = f"random:{family}-tiny"
+    model = load_model(name, "float32")
+    stacked = load_model(
+        name, "float32", partitioning=layout_for(model.config, None, "float32", "auto")
+    )
+    student = ModelStudent(SharedIds(model.vocab_size, model.vocab_size), recompute=True)
+    (guess,) = jax.jit(ModelStudent.guesses)(student, stacked, Lesson.by_heart(PROMPT, OUTPUT))
+    expected = decoded(model)
+    np.testing.assert_allclose(guess.logits[:, :7], expected, atol=1e-4)
+
+    ids, probs = mark(model, PROMPT, OUTPUT, wanted_by(model.config, Recipe(top_logits=3), 2.0))
+    best, places = jax.lax.top_k(jax.nn.softmax(expected / 2), 3)
+    np.testing.assert_array_equal(ids[:, :7], places)
+    np.testing.assert_allclose(probs[:, :7], best, atol=1e-5)
+
+
+@jax.jit
+def decoded(model):
+    prefill = model.prefill(PROMPT, 8)
+    inputs = jnp.concatenate([prefill.context.last[:, None], OUTPUT.ids[:, :6]], axis=1)
+    return model.extend(prefill.cache, Tokens(inputs, OUTPUT.length))[0].logits
+
+
+@jax.jit
+def drafted(target, predictor):
+    """Logits along the output's tokens from its third on: as a chain, and inside a tree."""
+    layers, ones = predictor.hidden_layers, jnp.ones(2, jnp.int32)
+    prefill = target.prefill(PROMPT, 16, layers)
+    state = predictor.init(PROMPT, prefill, 16)
+    nodes = Tokens(jnp.concatenate([prefill.context.last[:, None], OUTPUT.ids[:, :3]], 1), 4 * ones)
+    output, _ = target.extend(prefill.cache, nodes, hidden_layers=layers)
+    path = jnp.tile(jnp.arange(4), (2, 1))
+    state = predictor.update(state, Outcome(None, nodes, output, path, Tokens(path, 2 * ones)))
+
+    turn = Turn(*[None] * 6)
+    tree = Tree.from_parents(jnp.array([[0, 0, 2, 2]] * 2))
+    chain, in_tree, tree_state = [], [], state
+    for step in range(DEPTH):
+        own = OUTPUT.ids[:, 1 + step, None]
+        logits, state, _ = predictor.extend(state, turn, Tokens(own, ones), jnp.int32(step))
+        chain.append(logits[:, 0])
+        level = jnp.concatenate([own + 1, own], 1) if step else own  # A wrong sibling comes first.
+        logits, tree_state, _ = predictor.extend(
+            tree_state, turn, Tokens(level, ones * level.shape[1]), max(0, 2 * step - 1), tree
+        )
+        in_tree.append(logits[:, -1])
+    return chain, in_tree
+
+
+@pytest.mark.parametrize(
+    ("method", "family"), [("eagle", "t5"), ("eagle", "llama"), ("medusa", "gpt2")]
+)
+def test_heads_draft_what_they_are_trained_on(method, family):
+    recipe, opened = (
+        Recipe(method=method, k=DEPTH, draft_vocab=100),
+        open_checkpoint(f"random:{family}-tiny"),
+    )
+    target = load_model(opened, "float32")
+    heads = load_model(starting_point(recipe, opened, None, seed=1), "float32")
+    borrowed, wanted = Borrowed.of(target, heads.config), wanted_by(heads.config, recipe, 0.0)
+    lesson = lesson_from(PROMPT, OUTPUT, mark(target, PROMPT, OUTPUT, wanted), wanted)
+    lesson = lesson.replace(top_ids=jnp.tile(jnp.arange(target.vocab_size), (2, 32, 1)))
+
+    if method == "eagle":
+        student, predictor = EagleStudent(borrowed), EaglePredictor(heads, borrowed)
+    else:
+        student, predictor = MedusaStudent(borrowed), MedusaPredictor(heads, borrowed, DEPTH)
+    guesses = jax.jit(type(student).guesses)(student, heads, lesson)
+    for logits in drafted(target, predictor):
+        for ahead, guess in enumerate(guesses):
+            log_q = jax.nn.log_softmax(logits[ahead])
+            np.testing.assert_allclose(guess.log_q[:, 2 + ahead], log_q, atol=1e-4)
+            assert np.isfinite(log_q).sum(-1).tolist() == [101, 101]  # And one of the prompt's.
