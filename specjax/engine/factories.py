@@ -5,7 +5,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -87,7 +87,7 @@ def verifier_named(verifier: str | Verifier | None) -> Verifier | None:
         raise InputError(
             f"{verifier} must be a verifier(key, draft, target_probs), or give one when called"
         )
-    if not isinstance(made, Hashable):
+    if type(made).__hash__ is None:
         raise InputError(f"{verifier} must be hashable, as a function or a frozen dataclass is")
     return made
 

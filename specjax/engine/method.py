@@ -61,7 +61,7 @@ class Method:
             raise InputError(f"lookup comes first: lookup+{self.draft.removesuffix('+lookup')}")
         if file := re.fullmatch(r"(?:.*/)?(\w+)\.py(:\w+)", self.source):
             raise InputError(
-                f"name a factory by its module, as {file[1]}{file[2]}, from the folder that holds it"
+                f"name a factory by its module, as {file[1]}{file[2]}, from its own folder"
             )
         if self.kind == "factory":
             import_factory(self.source)

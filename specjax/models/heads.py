@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from specjax.errors import InputError
+from specjax.models.blocks import Block
 from specjax.models.layers import Linear, Norm
 from specjax.models.network import Network
 from specjax.models.shapes import Config
@@ -109,7 +111,8 @@ class Eagle(Heads):
         self.token_norm, self.feature_norm = self._norm(), self._norm()
         self.mix = Linear(dtype, embed=target.width, features=2 * target.width)
         self.source_norm = nnx.data(self._norm() if isinstance(target, T5Config) else None)
-        self.block = dataclasses.replace(target, layers=1).build(dtype).blocks[0]
+        blocks: Any = dataclasses.replace(target, layers=1).build(dtype).blocks
+        self.block: Block = blocks[0]
 
     def features(self, hidden: Sequence[jax.Array]) -> jax.Array:
         return self.fuse(self.normed(hidden))

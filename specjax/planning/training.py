@@ -41,14 +41,14 @@ def training_memory(
         return jax.tree.map(one, tree)
 
     rows = batch_rows(recipe, layout.row_groups)
-    texts = declared([padded([[0] * count], rows) for count in tokens], "batch")
+    texts = prompt, output = declared([padded([[0] * count], rows) for count in tokens], "batch")
     lesson, beside = jax.eval_shape(Lesson.by_heart, *texts), [0]
     if has_teacher:
         wanted = wanted_by(config, recipe, 0.0)
         marking = mark.lower(target, *texts, wanted).compile()
         beside.append(memory_beside_weights(marking))
         if recipe.method != "finetune":
-            lesson = lesson_from(*texts, marking.out_info, wanted)
+            lesson = lesson_from(prompt, output, marking.out_info, wanted)
 
     state = jax.tree.map(
         lambda like, sharding: like.update(sharding=sharding),
@@ -60,8 +60,6 @@ def training_memory(
         stepper.add.lower(learnt.weights, student, lesson, pending).compile(),
         stepper.update.lower(learnt, pending, np.float32(0)).compile(),
     ):
-        # Their results take the place of the state.
-        beside.append(
-            memory_beside_weights(program) - program.memory_analysis().alias_size_in_bytes
-        )
+        used: Any = program.memory_analysis()  # Its result takes the place of the state.
+        beside.append(memory_beside_weights(program) - used.alias_size_in_bytes)
     return bytes_per_device((state, lesson, target if has_teacher else None)) + max(beside)

@@ -76,8 +76,8 @@ class Folder:
         with reading(self.path):
             lines = (self.path / "training/metrics.jsonl").read_text().splitlines()
             metrics = [json.loads(line) for line in lines]
-            done = (metrics[-1][name] for name in ("step", "tokens", "seconds"))
-            return Trained(str(self.path), self.run["method"], *done, metrics)
+            step, tokens, seconds = (metrics[-1][name] for name in ("step", "tokens", "seconds"))
+            return Trained(str(self.path), self.run["method"], step, tokens, seconds, metrics)
 
     def restore(self, like: Learnt) -> tuple[Learnt, Progress]:
         """The last checkpoint, laid out as `like` is; or else `like`, at the start."""

@@ -84,7 +84,7 @@ class Loop:
 
     def _count(self, progress: Progress, totals: Totals, norm: np.ndarray) -> None:
         progress.step += 1
-        self._require_finite(progress, totals.loss + norm)
+        self._require_finite(progress, float(totals.loss + norm))
         progress.tokens += int(totals.tokens)
         loss, tokens = progress.recent
         progress.recent = (loss + float(totals.loss), tokens + float(totals.tokens))
@@ -116,8 +116,8 @@ class Loop:
         done = f"{progress.tokens} tokens, {progress.seconds:.0f} s"
         return f"Step {progress.step} ({share:.0%}), {done}"
 
-    def _require_finite(self, progress: Progress, value: float | np.ndarray) -> None:
-        if np.isfinite(value):
+    def _require_finite(self, progress: Progress, value: float) -> None:
+        if math.isfinite(value):
             return
         saved = self.folder.saved_step
         kept = "no checkpoint was written yet" if saved is None else f"step {saved} is kept"

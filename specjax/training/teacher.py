@@ -34,10 +34,10 @@ def written_by(engine: Engine, prompts: Sequence[Row]) -> list[list[int]]:
 
 class Teacher:
     def __init__(self, engine: Engine, wanted: Wanted, cache: epath.Path | None) -> None:
-        self._engine, self._wanted = engine, wanted
-        self._target: Any = engine.target
-        native = any(map(is_packed, jax.tree.leaves(self._target)))
-        identity = f"{self._target.config} {checksum(self._target)} {native}" if cache else ""
+        target: Any = engine.target
+        self._engine, self._target, self._wanted = engine, target, wanted
+        native = any(map(is_packed, jax.tree.leaves(target)))
+        identity = f"{target.config} {checksum(target)} {native}" if cache else ""
         self._cache = DiskCache(cache, identity)
 
     def text(self, prompts: Sequence[Row]) -> list[list[int]]:

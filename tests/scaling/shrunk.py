@@ -20,7 +20,8 @@ def get_config(name):
         training.steps, training.accumulate, training.max_new_tokens = 2, 1, 6
     for study in config.studies.values():
         study.target = shrunk(study.target)
-        study.timed, study.scored = min(study.timed, 2), min(study.scored, 2)
+        spare = any(draft.warm_up for draft in study.drafts.values())  # The tiny data has two rows.
+        study.timed, study.scored = min(study.timed, 2 - spare), min(study.scored, 2)
         study.samples, study.max_new_tokens = min(study.samples, 2), 6
         study.batch_sizes, study.task.max_source_tokens = (1,), 12
         for draft in study.drafts.values():
