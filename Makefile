@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OFFLINE := $(BIN)/python tests/offline.py
 
-.PHONY: demo test test-slow test-scaling test-full-size test-seqio lint install
+.PHONY: demo test test-thorough test-slow test-scaling test-full-size test-seqio lint install
 
 demo: install
 	$(BIN)/specjax generate --target google-t5/t5-large --draft google-t5/t5-small --trace \
@@ -13,6 +13,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
+
+test-thorough: install
+	$(BIN)/pytest -q -m thorough
 
 test-slow: $(VENV)/.experiments
 	$(BIN)/pytest -q -m slow

@@ -18,9 +18,7 @@ MESH = "data=2,model=2"
 def cases():
     for index, name in enumerate(METHODS):
         first, second, third = (FAMILIES[(index + turn) % 3] for turn in range(3))
-        in_ci = (
-            () if name in QUICK else pytest.mark.scaling if name in ON_A_MESH else pytest.mark.slow
-        )
+        in_ci = () if name in QUICK else pytest.mark.thorough
         yield pytest.param(name, first, MESH if name in ON_A_MESH else None, marks=in_ci)
         yield pytest.param(name, second, MESH, marks=pytest.mark.full_size)
         yield pytest.param(name, third, None, marks=pytest.mark.full_size)
@@ -64,10 +62,12 @@ def take_the_argmax(draft):
     ("spoil", "verifier", "fault"),
     [
         (drop_unlikely_tokens, verify_tokens, "do not follow the target"),
-        pytest.param(take_the_argmax, None, "do not follow the target", marks=pytest.mark.slow),
-        pytest.param(copy_the_first_row, None, "depend", marks=pytest.mark.slow),
-        pytest.param(jax.jit(lambda x: x), toys.accept_all, "differs", marks=pytest.mark.slow),
-        pytest.param(jax.jit(lambda x: x), toys.redraw_from_p, "follow", marks=pytest.mark.slow),
+        pytest.param(take_the_argmax, None, "do not follow the target", marks=pytest.mark.thorough),
+        pytest.param(copy_the_first_row, None, "depend", marks=pytest.mark.thorough),
+        pytest.param(jax.jit(lambda x: x), toys.accept_all, "differs", marks=pytest.mark.thorough),
+        pytest.param(
+            jax.jit(lambda x: x), toys.redraw_from_p, "follow", marks=pytest.mark.thorough
+        ),
     ],
 )
 def test_a_faulty_method_breaks_it(spoil, verifier, fault):

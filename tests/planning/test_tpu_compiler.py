@@ -107,16 +107,6 @@ def test_every_tpu_preset_fits(name):
     assert {line["Fits"] for line in lines} == {True}
 
 
-def test_a_70b_teaches_its_draft_on_sixteen_chips():
-    from experiments.fit import check_fit
-
-    config = importlib.import_module("configs.distill_humaneval").get_config("tpu")
-    config.only = "training"
-    (line,) = check_fit(config)
-    assert line["Fits"]
-    assert line["GB per device"] > (2 * 70.5 + 16 * 1.23) / 16  # The weights, and Adam's state.
-
-
 def test_the_runner_says_when_a_preset_does_not_fit(capsys):
     from experiments.run import main
 

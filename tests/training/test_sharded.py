@@ -6,7 +6,7 @@ from specjax.engine.method import Method
 from specjax.testing import Contract
 from tests.training.runs import train, weights_in
 
-pytestmark = pytest.mark.scaling
+pytestmark = pytest.mark.thorough
 MESH = "data=2,model=2"
 
 

@@ -16,7 +16,7 @@ from specjax.testing import Contract, tiny_checkpoint
 from specjax.training import teacher
 from tests.training.runs import PROMPTS, SETTINGS, train, weights_in
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.thorough
 
 
 def alphas(done):
