@@ -62,7 +62,7 @@ class Batch:
             tokens = log.token[index, : generated[index]].tolist()
             if _read(slot, tokens, finish[index]):
                 finish[index] = Finish.STOP
-                stopped = self._programs.partitioning.place(finish.copy(), "batch")
+                stopped = self._programs.like(self.state.finish, finish.copy())
                 self.state = self.state.replace(finish=stopped)
             if finish[index] != Finish.RUNNING:
                 slot.completion = _complete(slot, log, index, finish[index])

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 from jax.sharding import NamedSharding
 from jax.stages import Compiled
 
@@ -82,6 +81,12 @@ class Programs:
         """`core.run`. The caches are reused in place, so the old state is spent."""
         return self._run_for(state)(self.weights, state, np.int32(max_rounds))
 
+    def like(self, old: jax.Array, new: np.ndarray) -> jax.Array:
+        """`new`, to take the place of `old` in a state without compiling anything."""
+        if self.partitioning.mesh is None:
+            return jax.device_put(new)
+        return jax.make_array_from_callback(new.shape, old.sharding, new.__getitem__)
+
     def compile(self, shape: Shape) -> tuple[Compiled, Compiled, State]:
         """The two programs, for devices that need not be here, and the shapes of their state."""
         start, state = self.compile_start(shape)
@@ -101,8 +106,9 @@ class Programs:
     def _run_for(self, state: State) -> Any:
         if self.partitioning.mesh is None:
             return _jit_run(self.structure, self._verifier, None)
-        shardings = tuple(leaf.sharding for leaf in jax.tree.leaves(state))
-        return _jit_run(self.structure, self._verifier, shardings)
+        leaves, parts = jax.tree.flatten(state)
+        layout = (parts, tuple(leaf.sharding for leaf in leaves))
+        return _jit_run(self.structure, self._verifier, layout)
 
     def _on_mesh(self, weight: Any) -> Any:
         """A drafter's own arrays, such as a table of counts, are copied to every device once."""
@@ -154,19 +160,17 @@ def _jit_prefill(structure: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=32)
-def _jit_run(structure: Any, verifier: Verifier, shardings: tuple | None) -> Any:
+def _jit_run(structure: Any, verifier: Verifier, layout: tuple | None) -> Any:
     def run(weights: list[jax.Array], state: State, max_rounds: jax.Array) -> tuple[State, Report]:
         target, drafter = structure.unflatten(weights)
         state = core.run(target, drafter, state, max_rounds, verifier)
-        if shardings is not None:  # As it came, or the next call would compile again.
-            state = lax.with_sharding_constraint(
-                state, jax.tree.unflatten(jax.tree.structure(state), shardings)
-            )
         # Every host sees every row, and so all take the same decisions about stop strings.
         report = (state.log, state.finish, state.history.generated)
         return state, partitioning_of(target).constrain(report)
 
-    return jax.jit(run, donate_argnums=1)
+    # The state leaves as it came, down to how its shardings are spelt, or the next call compiles.
+    shardings = None if layout is None else jax.tree.unflatten(*layout)
+    return jax.jit(run, donate_argnums=1, out_shardings=(shardings, None))
 
 
 def enable_compile_cache() -> None:

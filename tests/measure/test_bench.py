@@ -1,5 +1,6 @@
 import types
 
+import jax
 import numpy as np
 import pytest
 
@@ -89,3 +90,26 @@ def test_latencies_from_known_times():
     assert latency.between_tokens_ms == pytest.approx((30 + 62.5) / 2)
     slow, fast = ([batch(0, t * n, n, n) for n in (3, 5, 8)] for t in (0.2, 0.1))
     assert timing.speedup_interval(slow, fast) == pytest.approx((2, 2))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("share_prefill", [False, True])
+def test_nothing_compiles_while_the_clock_runs_on_a_mesh(share_prefill):
+    engine = specjax.load("random:llama-tiny", "lookup", k=2, mesh="model=4", batch_size=1)
+    stop = next(c for c in engine.generate("abc", max_new_tokens=16).text[2:] if c.isascii())
+    settings = specjax.Settings(max_new_tokens=16, stop=stop)
+    rows, compiled = engine.encode([specjax.Request("abc", settings)]), []
+    engines = [engine.replace(drafter=None), engine]
+    shared = timing.SharedPrefill(engines, rows) if share_prefill else None
+    for one in engines:
+        timing.time_warm_up(one, rows, shared)
+
+    def listen(event, seconds, **_):
+        compiled.extend([event] * event.endswith("jaxpr_trace_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        timing.time_in_turns(engines, [rows], shared=shared)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert not compiled
