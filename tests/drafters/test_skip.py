@@ -21,7 +21,7 @@ def silenced(model, *layers):
 
 def test_the_way_to_write_a_set():
     assert describe_skipped(parse_skipped("0m, 2-3a,3m,5-", 7)) == "0m,2a,3am,5acm,6acm"
-    for text, fault in [("7", "0 to 6"), ("3-2", "0 to 6"), ("", "cannot read"), ("1x", "'1x'")]:
+    for text, fault in [("7", "0 to 6"), ("3-2", "write 2-3"), ("", "cannot read"), ("1x", "'1x'")]:
         with pytest.raises(InputError, match=fault):
             parse_skipped(text, 7)
 
