@@ -74,8 +74,8 @@ class Contract:
     def check(self, mesh: str | None = None) -> None:
         """Every clause; the last if `mesh` is given, which needs that many devices."""
         self.greedy_equals_plain()
+        self.rows_are_independent()  # Before the next, which would blame a limit for it.
         self.end_tokens_and_limits_hold()
-        self.rows_are_independent()
         self.samples_follow_the_target()
         if mesh is not None:
             self.sharded_equals_unsharded(mesh)

@@ -90,7 +90,13 @@ def test_every_tiny_preset_runs(tmp_path, capsys, name, expected):
     for row in summary.alpha:
         assert all(one["value"] > row["alpha"]["value"] for one in row["lossy_alpha"].values())
     assert (tmp_path / "speedup_by_k.png").exists() == (name == "sweep")
-    assert (tmp_path / "speedup_by_method.png").exists() == (name == "methods")
+    trains = name == "heads" or name.startswith("distill")
+    assert (tmp_path / "speedup_by_method.png").exists() == (trains or name == "methods")
+    assert (tmp_path / "learning_curves.png").exists() == trains
+    for row in summary.alpha:
+        if "gain" in row:
+            before = summary.acceptance_of(row | {"draft": "before"})["alpha"]["value"]
+            assert row["gain"]["value"] == pytest.approx(row["alpha"]["value"] - before)
 
 
 def test_a_killed_run_resumes_and_another_config_is_refused(tmp_path):
