@@ -14,7 +14,7 @@ demo: install
 test: install
 	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 
-test-thorough: install
+test-thorough: $(VENV)/.experiments
 	$(BIN)/pytest -q -m thorough
 
 test-slow: $(VENV)/.experiments

@@ -16,7 +16,7 @@ def test_the_api_examples_run():
     exec("\n".join(blocks), {"__name__": __name__})
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_example_drafter_keeps_the_contract_and_runs_by_name(tmp_path):
     page = (ROOT / "docs/methods.md").read_text()
     module, contract = re.findall(r"```python\n(.*?)```", page, re.DOTALL)

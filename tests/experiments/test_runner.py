@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.thorough
 pytest.importorskip("ml_collections")
 
 from experiments import plots, runner, workdir

@@ -70,16 +70,9 @@ def test_each_host_saves_its_part_and_hosts_that_disagree_stop(tmp_path, host_en
     assert same_weights(specjax.load_model(tmp_path, "float32"), tiny("llama"))
 
 
-@pytest.mark.scaling
+@pytest.mark.full_size
 @pytest.mark.parametrize(
-    "name",
-    [
-        "distill_humaneval",
-        *(
-            pytest.param(name, marks=pytest.mark.full_size)
-            for name in ("distill_ende", "distill_cnndm", "distill_xsum", "heads")
-        ),
-    ],
+    "name", ["distill_ende", "distill_cnndm", "distill_xsum", "distill_humaneval", "heads"]
 )
 def test_the_tpu_presets_that_train_run_shrunk(tmp_path, host_environments, name):
     config = f"--config={Path(__file__).parent}/shrunk.py:{name}"
