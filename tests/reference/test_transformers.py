@@ -14,6 +14,7 @@ from tests.toys import teacher_forced
 pytestmark = pytest.mark.slow
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
+torch.set_num_threads(1)  # Its threads spin while they wait, which is ruinous on a busy machine.
 
 NEW_TOKENS = 24
 TEXTS = [
@@ -68,6 +69,8 @@ def assert_same_logits(model, prompts, expected):
 )
 def test_real_models(name):
     reference, engine = load_reference(name), specjax.load(name, dtype="float32")
+    if "gpt2" in name:  # On some processors, torch's own rounding takes most of the tolerance.
+        reference = reference.double()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     prompts = [tokenizer(text).input_ids for text in TEXTS]
     expected = [generate(reference, prompt) for prompt in prompts]
