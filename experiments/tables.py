@@ -37,12 +37,13 @@ def markdown(summary: Summary) -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _text(value: Any) -> str:
+def _text(value: Any, form: str = ".2f") -> str:
     if isinstance(value, dict):  # A value with its interval.
         low, high = value["interval"] or (None, None)
-        return _text(value["value"]) + ("" if low is None else f" ({low:.2f} to {high:.2f})")
+        interval = "" if low is None else f" ({low:{form}} to {high:{form}})"
+        return _text(value["value"], form) + interval
     if isinstance(value, float):
-        return f"{value:.2f}"
+        return f"{value:{form}}"
     return (
         "" if value is None else re.sub(r"([\\|*`<\[]|\b_)", r"\\\1", " ".join(str(value).split()))
     )
@@ -111,12 +112,7 @@ def before_and_after(summary: Summary) -> list[Json]:
     """For the studies that have a trained draft. Gains are over the study's `baseline`."""
 
     def precise(figure: Json | None, form: str = ".3f") -> str | None:
-        if not figure:
-            return None
-        low, high = figure["interval"] or (None, None)
-        return f"{figure['value']:{form}}" + (
-            "" if low is None else f" ({low:{form}} to {high:{form}})"
-        )
+        return _text(figure, form) if figure else None
 
     def line(row: Json) -> Json:
         acceptance, gains = summary.acceptance_of(row), row.get("gains", {})

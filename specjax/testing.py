@@ -50,11 +50,7 @@ def tiny_checkpoint(family: str) -> Checkpoint:
     config: Any = SHAPES[f"{family}-tiny"]
     narrow = {"width": 16, "mlp_width": 16} | ({} if family == "gpt2" else {"head_size": 4})
     config = dataclasses.replace(config, vocab_size=VOCAB_SIZE, **narrow)
-    return dataclasses.replace(
-        open_checkpoint(f"random:{family}-tiny"),
-        config=config,
-        open_weights=lambda: (config, RandomWeights(0)),
-    )
+    return open_checkpoint(f"random:{family}-tiny").with_weights(config, RandomWeights(0))
 
 
 @functools.cache

@@ -40,6 +40,9 @@ class Checkpoint:
     open_weights: Callable[[], tuple[Any, ReadWeight]]
     revision: str | None = None  # The hub's commit.
 
+    def with_weights(self, config: Any, read: ReadWeight) -> "Checkpoint":
+        return dataclasses.replace(self, config=config, open_weights=lambda: (config, read))
+
 
 def open_checkpoint(name: Location | Checkpoint) -> Checkpoint:
     """`name` is a hub name, a folder or `random:SHAPE[:SEED]`. No weights are fetched yet."""

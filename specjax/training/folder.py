@@ -113,11 +113,11 @@ class Folder:
     def saved_step(self) -> int | None:
         return self._manager.latest_step()
 
-    def report(self, metrics: list[Json], with_curves: bool = False) -> None:
+    def report(self, metrics: list[Json]) -> None:
         def write() -> None:
             lines = (json.dumps({"format_version": FORMAT_VERSION, **row}) for row in metrics)
             write_atomically(self.path / "training/metrics.jsonl", "\n".join(lines) + "\n")
-            if with_curves:
+            if metrics[-1]["step"]:
                 learning_curves({"": metrics}).savefig(picture := io.BytesIO(), format="png")
                 write_atomically(self.path / "training/curves.png", picture.getvalue())
 

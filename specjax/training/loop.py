@@ -72,7 +72,7 @@ class Loop:
 
         if progress.metrics[-1]["step"] < progress.step:  # A resumed run was told to end sooner.
             self._record(progress, self._evaluate(learnt.weights, progress))
-        self.folder.report(progress.metrics, with_curves=True)
+        self.folder.report(progress.metrics)
         return learnt.weights
 
     def _share(self, progress: Progress) -> float:
@@ -104,7 +104,7 @@ class Loop:
         (loss, tokens), progress.recent = progress.recent, (0.0, 0.0)
         place = {name: getattr(progress, name) for name in ("step", "tokens", "seconds")}
         progress.metrics.append({**place, "loss": loss / tokens if tokens else None, **figures})
-        self.folder.report(progress.metrics, with_curves=progress.step > 0)
+        self.folder.report(progress.metrics)
         held_out, measure = figures
         logger.info(
             "%s; held out: loss %.4g, %s %.3f",

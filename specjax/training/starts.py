@@ -33,14 +33,14 @@ def starting_point(
     if start.name.startswith("random:"):  # Only a shape, so it may as well fit the target.
         _, read = start.open_weights()
         config = dataclasses.replace(start.config, vocab_size=target.config.vocab_size)
-        start = _with(start, config, read)
+        start = start.with_weights(config, read)
     else:
         require_same_tokenizer(target, start)
     if draft is None and recipe.method == "distill" and not layers:
         count = max(1, round(target.config.layers / SHALLOWER))
         layers = np.linspace(0, target.config.layers - 1, count).round().astype(int).tolist()
     start = with_layers(start, layers, recipe.encoder_layers)
-    return _with(start, start.config, RandomWeights(seed)) if recipe.from_scratch else start
+    return start.with_weights(start.config, RandomWeights(seed)) if recipe.from_scratch else start
 
 
 def with_layers(
@@ -97,11 +97,7 @@ def _heads(recipe: Recipe, target: Checkpoint, draft: Checkpoint | None, seed: i
         depth=recipe.depth,
         vocabulary=tuple(range(kept)),
     )
-    return _with(target, config, RandomWeights(seed))
-
-
-def _with(checkpoint: Checkpoint, config: Any, read: ReadWeight) -> Checkpoint:
-    return dataclasses.replace(checkpoint, config=config, open_weights=lambda: (config, read))
+    return target.with_weights(config, RandomWeights(seed))
 
 
 def reads_the_encoder(config: object) -> bool:

@@ -53,7 +53,7 @@ def fitted(
 
     vocabulary = frequent_tokens(target.vocab_size, len(config.vocabulary), seen).tolist()
     config = dataclasses.replace(config, vocabulary=tuple(vocabulary))
-    return dataclasses.replace(start, config=config, open_weights=lambda: (config, read_fitted))
+    return start.with_weights(config, read_fitted)
 
 
 def _mask(tokens: Tokens) -> np.ndarray:

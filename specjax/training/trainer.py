@@ -157,4 +157,4 @@ def _for_this_target(
     config = dataclasses.replace(
         config, target_name=name, target_checksum=checksum(target.final_norm)
     )
-    return dataclasses.replace(start, config=config, open_weights=lambda: (config, read))
+    return start.with_weights(config, read)
