@@ -3,29 +3,31 @@
 python -m experiments.run --config configs/distill_ende.py:cpu --workdir DIR
 """
 
+from typing import Any
+
 from ml_collections import ConfigDict
 
 from configs import distill
 from configs.common import experiment, pick, task, training
-from configs.leviathan import T5
+from configs.leviathan import FLAN, T5
 
 NAME = "distill_ende"
 
 
 def _cpu() -> ConfigDict:
-    target, small, taught = T5 + "base", T5 + "small", task("wmt_ende", "t5", split="train")
+    """T5-small has learnt from the same sentences as T5-base, so the target is Flan-T5."""
+    target, small, taught = FLAN + "base", T5 + "small", task("wmt_ende", "t5", split="train")
     ways = [(loss, "target") for loss in ("fkl", "rkl", "jsd", "tvd")]
     ways += [("fkl", data) for data in ("reference", "draft", "mix")]
+    sizes: dict[str, Any] = {"examples": 704, "steps": 40, "max_new_tokens": 64, "evaluations": 2}
     trainings = {
-        f"{loss}_{data}": training(
-            target, taught, small, examples=2464, steps=150, evaluations=5, loss=loss, data=data
-        )
+        f"{loss}_{data}": training(target, taught, small, loss=loss, data=data, **sizes)
         for loss, data in ways
     }
     measured = distill.before_and_after(
-        target, small, list(trainings), task("wmt_ende", "t5"), k=3, timed=50, scored=500
+        target, small, list(trainings), task("wmt_ende", "t5"), k=3, timed=20, scored=200
     )
-    return experiment(NAME, "cpu", {"t5": measured}, trainings=trainings)
+    return experiment(NAME, "cpu", {"flan": measured}, trainings=trainings)
 
 
 def get_config(preset: str = "") -> ConfigDict:

@@ -11,7 +11,7 @@ from flax import struct
 from jax.typing import DTypeLike
 
 from specjax.core import Output, Prefill, Tokens, Tree
-from specjax.kernels.matmul import matmul, select_outputs, take_rows
+from specjax.kernels.matmul import Multiply, matmul, select_outputs, take_rows
 from specjax.models import Transformer
 
 
@@ -36,6 +36,7 @@ class TrimmedHead(struct.PyTreeNode):
     weight: jax.Array
     column: jax.Array  # [V] int32: each token's output of `weight`, or -1
     kept: int = struct.field(pytree_node=False)
+    multiply: Multiply = struct.field(pytree_node=False, default=matmul)
 
     @classmethod
     def of(cls, model: Transformer, tokens: np.ndarray, plain: DTypeLike | None = None) -> Self:
@@ -84,7 +85,8 @@ class TrimmedHead(struct.PyTreeNode):
         )
 
     def _parts(self, x: jax.Array, prompt: PromptHead) -> tuple[jax.Array, jax.Array]:
-        return matmul(x, self.weight, self.kept), jnp.einsum("bnw,btw->bnt", x, prompt.weight)
+        kept = self.multiply(x, self.weight, self.kept)
+        return kept, jnp.einsum("bnw,btw->bnt", x, prompt.weight)
 
 
 class TrimmedCache(struct.PyTreeNode):

@@ -23,6 +23,16 @@ logger = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent / "native"
 FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-pthread", "-shared", "-fPIC", "-w")
+KERNELS = (
+    "Matmul",
+    "Rows",
+    "Attend",
+    "Store",
+    "Move",
+    "Forward",
+    "InputGradient",
+    "WeightGradient",
+)
 
 
 class KernelUnavailableError(RuntimeError):
@@ -109,7 +119,7 @@ def load_library() -> Library:
     handle.SpecjaxStart(threads)
     handle.SpecjaxInstructionSet.restype = ctypes.c_char_p
     handle.SpecjaxReadMemory.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
-    for name in ("SpecjaxMatmul", "SpecjaxRows", "SpecjaxAttend", "SpecjaxStore", "SpecjaxMove"):
+    for name in (f"Specjax{kernel}" for kernel in KERNELS):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handle[name]), platform="cpu")
     instruction_set = handle.SpecjaxInstructionSet().decode()
     return Library(handle, instruction_set, handle.SpecjaxPanelWidth(), threads)

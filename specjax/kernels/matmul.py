@@ -5,10 +5,13 @@ panels of `width` outputs, with pairs of inputs side by side, padded with zeros.
 """
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+Multiply = Callable[[jax.Array, jax.Array, int], jax.Array]  # As `matmul`.
 
 
 def is_packed(weight: jax.Array) -> bool:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from specjax.kernels.matmul import matmul, take_rows
+from specjax.kernels.matmul import Multiply, matmul, take_rows
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -50,13 +50,14 @@ class Linear(nnx.Module):
         head_size: int = 1,
         **axes: int,
     ) -> None:
+        self.multiply: Multiply = matmul
         (output_axis, self.outputs), (_, self.inputs) = axes.items()
         self.weight = declare(dtype, 0.0, gain * self.inputs**-0.5, head_size, **axes)
         outputs = {output_axis: self.outputs}
         self.bias = nnx.data(declare(jnp.float32, 0.0, 0.1, head_size, **outputs) if bias else None)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = matmul(x, self.weight.get_value(), self.outputs)
+        y = self.multiply(x, self.weight.get_value(), self.outputs)
         return y if self.bias is None else y + self.bias.get_value()
 
     def rows(self, ids: jax.Array) -> jax.Array:

@@ -44,7 +44,7 @@ def training_memory(
     texts = prompt, output = declared([padded([[0] * count], rows) for count in tokens], "batch")
     lesson, beside = jax.eval_shape(Lesson.by_heart, *texts), [0]
     if has_teacher:
-        wanted = wanted_by(config, recipe, 0.0)
+        wanted = wanted_by(config, recipe, 0.0, target_config.vocab_size)
         marking = mark.lower(target, *texts, wanted).compile()
         beside.append(memory_beside_weights(marking))
         if recipe.method != "finetune":

@@ -4,13 +4,17 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh
 
 from specjax.checkpoints.checkpoint import declare_model
 from specjax.drafters import Borrowed, SharedIds
 from specjax.engine.meshes import partitionings
+from specjax.kernels.learning import learning_matmul
+from specjax.kernels.matmul import matmul
 from specjax.models import Partitioning
 from specjax.models.heads import EagleConfig, HeadsConfig
+from specjax.models.layers import Linear
 from specjax.models.partitioning import MESH_AXES
 from specjax.training.lesson import Wanted
 from specjax.training.recipe import Recipe
@@ -25,9 +29,11 @@ def layout_for(config: Any, mesh: Mesh | None, dtype: str, draft_sharding: str) 
     return partitionings(mesh, [config, config], dtype, draft_sharding)[1]
 
 
-def wanted_by(config: Any, recipe: Recipe, temperature: float) -> Wanted:
+def wanted_by(config: Any, recipe: Recipe, temperature: float, vocab_size: int) -> Wanted:
     layers = config.hidden_layers if isinstance(config, HeadsConfig) else ()
-    return Wanted(recipe.top_logits, temperature, layers, reads_the_encoder(config))
+    return Wanted(
+        min(recipe.top_logits, vocab_size), temperature, layers, reads_the_encoder(config)
+    )
 
 
 def assemble(
@@ -37,16 +43,22 @@ def assemble(
     recipe: Recipe,
     dtype: str,
     temperature: float,
+    native: bool = False,
 ) -> tuple[Stepper, Student]:
-    """A CPU multiplies float32 fastest, and has memory to spare; an accelerator, the opposite."""
+    """A CPU is quickest with float32 weights, and has memory to spare; an accelerator is not."""
     assert layout.mesh is not None
     on_cpu = layout.mesh.devices.flat[0].platform == "cpu"
-    dtype = "float32" if on_cpu else dtype
-    stepper = Stepper(declare_model(config, dtype, layout), recipe, temperature)
+    dtype, multiply = "float32" if on_cpu else dtype, learning_matmul if native else matmul
+    network = declare_model(config, dtype, layout)
+    for _, node in nnx.iter_graph(network):
+        if isinstance(node, Linear):
+            node.multiply = multiply
+    stepper = Stepper(network, recipe, temperature)
     student: Any
     if isinstance(config, HeadsConfig):
         kind = EagleStudent if isinstance(config, EagleConfig) else MedusaStudent
-        student = kind(Borrowed.of(target, config, plain=dtype))
+        borrowed = Borrowed.of(target, config, plain=dtype)
+        student = kind(borrowed.replace(head=borrowed.head.replace(multiply=multiply)))
     else:
         student = ModelStudent(SharedIds(config.vocab_size, target.vocab_size), not on_cpu)
     return stepper, student

@@ -47,9 +47,11 @@ class Lessons:
         return [list(itertools.takewhile(known, text)) for text in written_by(draft, rows)]
 
     def _lesson(self, group: Group, source: str, teacher: Teacher | None) -> Lesson:
-        texts = teacher.text(group.rows) if teacher and source == "target" else group.references
         batch = batch_rows(self.recipe, self.row_groups)
-        prompt, output = padded([row.prompt for row in group.rows], batch), padded(texts, batch)
+        if teacher and source == "target":
+            return teacher.own_lesson(group.rows, batch)
+        prompt = padded([row.prompt for row in group.rows], batch)
+        output = padded(group.references, batch)
         if teacher is None:
             return Lesson.by_heart(prompt, output)
         return teacher.lesson(prompt, output, keep=source != "draft")

@@ -12,16 +12,20 @@ from etils import epath
 
 from specjax.checkpoints.fill import checksum
 from specjax.core import Tokens, rows
+from specjax.core.verifiers import verify_tokens
 from specjax.engine import Engine
 from specjax.engine.encoding import Row
+from specjax.engine.engine import rounds_per_call
 from specjax.errors import InputError
 from specjax.kernels import is_packed
-from specjax.models import Transformer
+from specjax.models import Partitioning, Transformer
 from specjax.models.reading import decoder_text, logits_of, read
 from specjax.training.cache import DiskCache
-from specjax.training.lesson import Lesson, Wanted
+from specjax.training.lesson import Lesson, Wanted, padded
+from specjax.training.notes import Notes, NoteTaker, likeliest
 
 PLACES_AT_A_TIME = 16  # Of the output, so that logits take little memory however long it is.
+_NOT_FINITE = "the target's logits are not finite, so it has nothing to teach"
 
 
 def written_by(engine: Engine, prompts: Sequence[Row]) -> list[list[int]]:
@@ -35,29 +39,55 @@ def written_by(engine: Engine, prompts: Sequence[Row]) -> list[list[int]]:
 class Teacher:
     def __init__(self, engine: Engine, wanted: Wanted, cache: epath.Path | None) -> None:
         target: Any = engine.target
-        self._engine, self._target, self._wanted = engine, target, wanted
+        self._target, self._wanted = target, wanted
+        note_taker = NoteTaker(wanted, target.head.weight.get_value().dtype)
+        self._engine = engine.replace(drafter=note_taker, verifier=verify_tokens)
         native = any(map(is_packed, jax.tree.leaves(target)))
         identity = f"{target.config} {checksum(target)} {native}" if cache else ""
         self._cache = DiskCache(cache, identity)
 
-    def text(self, prompts: Sequence[Row]) -> list[list[int]]:
+    def own_lesson(self, prompts: Sequence[Row], batch: int) -> Lesson:
+        """On the text that the target itself writes; as NumPy arrays, like `lesson`."""
+        prompt = padded([row.prompt for row in prompts], batch)
+
+        def work_out() -> list[np.ndarray]:
+            writing = self._engine.begin(
+                prompts, self._engine.shape_of(prompts)._replace(batch=batch)
+            )
+            written = writing.finish(rounds_per_call(prompts))
+            if any(done.finish_reason == "error" for done in written):
+                raise InputError(_NOT_FINITE)
+            output = padded([done.tokens for done in written], batch)
+            text, _ = jax.eval_shape(decoder_text, self._target, prompt, output)
+            notes = _gathered(writing.state.drafter_state, self._target.partitioning)
+            widths = (tokens.ids.shape[1] for tokens in (prompt, text, output))
+            return [output.ids, output.length, *notes.cut_to(*widths)]
+
         asked = [(row.prompt, dataclasses.asdict(row.settings), row.end_tokens) for row in prompts]
-        return self._cache.get(asked, lambda: written_by(self._engine, prompts))
+        ids, length, *marks = self._cache.get(
+            (dataclasses.asdict(self._wanted), batch, asked), work_out
+        )
+        return lesson_from(prompt, Tokens(ids, length), marks, self._wanted)
 
     def lesson(self, prompt: Tokens, output: Tokens, keep: bool = True) -> Lesson:
-        """As NumPy arrays. `keep` is for text that may come again."""
+        """On any text. `keep` is for text that may come again."""
 
         def work_out() -> list[np.ndarray]:
             inputs = self._target.partitioning.place((prompt, output), "batch")
             arrays = jax.device_get(mark(self._target, *inputs, self._wanted))
             if not np.isfinite(arrays[1][np.asarray(output.mask)]).all():
-                raise InputError("the target's logits are not finite, so it has nothing to teach")
+                raise InputError(_NOT_FINITE)
             return arrays
 
         texts = [array.tolist() for array in jax.tree.leaves((prompt, output))]
         asked = (dataclasses.asdict(self._wanted), texts)
         arrays = self._cache.get(asked, work_out) if keep else work_out()
         return lesson_from(prompt, output, arrays, self._wanted)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _gathered(notes: Notes, partitioning: Partitioning) -> Notes:
+    return partitioning.constrain(notes)
 
 
 def lesson_from(prompt: Tokens, output: Tokens, marks: Sequence[Any], wanted: Wanted) -> Lesson:
@@ -70,18 +100,16 @@ def lesson_from(prompt: Tokens, output: Tokens, marks: Sequence[Any], wanted: Wa
 def mark(target: Transformer, prompt: Tokens, output: Tokens, wanted: Wanted) -> list[jax.Array]:
     """The arrays of a lesson, in order, whole on every device."""
 
-    def likeliest(head_input: jax.Array) -> tuple[jax.Array, jax.Array]:
-        logits = logits_of(target, head_input.swapaxes(0, 1)) / (wanted.temperature or 1.0)
-        best, ids = rows.largest(logits, min(wanted.top_logits, target.vocab_size))
-        probs = jnp.exp(best - jax.nn.logsumexp(logits, axis=-1, keepdims=True))
-        return ids.swapaxes(0, 1), probs.swapaxes(0, 1)
+    def top_of(head_input: jax.Array) -> list[jax.Array]:
+        logits = logits_of(target, head_input.swapaxes(0, 1))
+        return [one.swapaxes(0, 1) for one in likeliest(logits, wanted)]
 
     text, places = decoder_text(target, prompt, output)
     reading = read(target, prompt, text, (*wanted.hidden_layers, -1))
     *states, head_input = reading.hidden
     by_place = rows.take(head_input, places).swapaxes(0, 1)
     pieces = by_place.reshape(-1, PLACES_AT_A_TIME, *by_place.shape[1:])
-    top = (jnp.concatenate(one).swapaxes(0, 1) for one in jax.lax.map(likeliest, pieces))
+    top = (jnp.concatenate(one).swapaxes(0, 1) for one in jax.lax.map(top_of, pieces))
     states += [reading.encoded] if wanted.encoded and reading.encoded is not None else []
     dtype = target.head.weight.get_value().dtype
     return target.partitioning.constrain([*top, *(state.astype(dtype) for state in states)])

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from specjax import machine
 from specjax.checkpoints import Checkpoint, load_model, open_checkpoint
 from specjax.checkpoints.checkpoint import check_dtype, declare_model, open_target
-from specjax.checkpoints.fill import bytes_per_device, checksum
+from specjax.checkpoints.fill import bytes_per_device, checksum, panel_width
 from specjax.checkpoints.saved import write_network
 from specjax.engine import Engine, Request, Settings
 from specjax.engine.loading import tokenizer_for
@@ -93,7 +93,8 @@ def train(
         if draft is not None or recipe.method != "finetune":
             engine = engine.replace(target=load_model(opened, dtype, kernel, Partitioning(mesh)))
             kept = folder.own_cache if cache is True else as_path(cache) if cache else None
-            teacher = Teacher(engine, wanted_by(start.config, recipe, settings.temperature), kept)
+            wanted = wanted_by(start.config, recipe, settings.temperature, opened.config.vocab_size)
+            teacher = Teacher(engine, wanted, kept)
         _require_room(start, layout)
         lessons = Lessons(syllabus, teacher, recipe, layout.row_groups, opened.config.vocab_size)
         if recipe.trains_heads:
@@ -102,8 +103,9 @@ def train(
         network = load_model(start, "float32", "xla", layout)
         config = network.config
         weights = {path: one.get_value() for path, one in declared_weights(network).items()}
+        native = panel_width(kernel, dtype, on_mesh=mesh is not None) is not None
         stepper, student = assemble(
-            config, layout, engine.target, recipe, dtype, settings.temperature
+            config, layout, engine.target, recipe, dtype, settings.temperature, native
         )
 
         def as_engine(weights: dict) -> Engine:

@@ -37,7 +37,9 @@ def test_a_model_reads_whole_texts_as_it_decodes_them(family):
     expected = decoded(model)
     np.testing.assert_allclose(guess.logits[:, :7], expected, atol=1e-4)
 
-    ids, probs = mark(model, PROMPT, OUTPUT, wanted_by(model.config, Recipe(top_logits=3), 2.0))
+    ids, probs = mark(
+        model, PROMPT, OUTPUT, wanted_by(model.config, Recipe(top_logits=3), 2.0, model.vocab_size)
+    )
     best, places = jax.lax.top_k(jax.nn.softmax(expected / 2), 3)
     np.testing.assert_array_equal(ids[:, :7], places)
     np.testing.assert_allclose(probs[:, :7], best, atol=1e-5)
@@ -86,7 +88,10 @@ def test_heads_draft_what_they_are_trained_on(method, family):
     )
     target = load_model(opened, "float32")
     heads = load_model(starting_point(recipe, opened, None, seed=1), "float32")
-    borrowed, wanted = Borrowed.of(target, heads.config), wanted_by(heads.config, recipe, 0.0)
+    borrowed, wanted = (
+        Borrowed.of(target, heads.config),
+        wanted_by(heads.config, recipe, 0.0, target.vocab_size),
+    )
     lesson = lesson_from(PROMPT, OUTPUT, mark(target, PROMPT, OUTPUT, wanted), wanted)
     lesson = lesson.replace(top_ids=jnp.tile(jnp.arange(target.vocab_size), (2, 32, 1)))
 

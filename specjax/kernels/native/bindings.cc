@@ -1,5 +1,6 @@
 // What the shared library exports: XLA FFI handlers, and a few plain functions for ctypes.
 #include "attention.h"
+#include "learning.h"
 #include "matmul.h"
 #include "store.h"
 #include "xla/ffi/api/ffi.h"
@@ -76,6 +77,18 @@ ffi::Error MoveImpl(BF16, BF16, ffi::Buffer<ffi::S32> first, ffi::Buffer<ffi::S3
   return ffi::Error::Success();
 }
 
+// Python has checked that the matrices fit together.
+template <void kKernel(ThreadPool&, Matrix, Matrix, float*)>
+ffi::Error ProductImpl(ffi::BufferR2<ffi::F32> a, ffi::BufferR2<ffi::F32> b, ffi::Result<F32> out) {
+  kKernel(*pool, {a.typed_data(), a.dimensions()[0], a.dimensions()[1]},
+          {b.typed_data(), b.dimensions()[0], b.dimensions()[1]}, out->typed_data());
+  return ffi::Error::Success();
+}
+
+auto TwoMatrices() {
+  return ffi::Ffi::Bind().Arg<ffi::BufferR2<ffi::F32>>().Arg<ffi::BufferR2<ffi::F32>>().Ret<F32>();
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -96,6 +109,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SpecjaxMove, MoveImpl,
     ffi::Ffi::Bind().Arg<BF16>().Arg<BF16>().Arg<ffi::Buffer<ffi::S32>>()
         .Arg<ffi::Buffer<ffi::S32>>().Arg<ffi::Buffer<ffi::S32>>().Ret<BF16>().Ret<BF16>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SpecjaxForward, ProductImpl<Forward>, TwoMatrices());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SpecjaxInputGradient, ProductImpl<InputGradient>, TwoMatrices());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(SpecjaxWeightGradient, ProductImpl<WeightGradient>, TwoMatrices());
 
 extern "C" {
 

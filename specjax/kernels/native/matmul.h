@@ -176,6 +176,10 @@ inline void MultiplyBlock(ThreadPool& pool, const float* const* x, float* const*
   });
 }
 
+inline bool IsZero(const float* row, int64_t size) {
+  return std::all_of(row, row + size, [](float value) { return value == 0; });
+}
+
 // x is [rows][inputs] and out is [rows][columns]. Rows of zeros cost nothing: the models zero
 // their padding, so a bucket's unused positions and a batch's finished rows are free.
 inline void Matmul(ThreadPool& pool, const float* x, const Bf16* packed, float* out, int64_t rows,
@@ -185,7 +189,7 @@ inline void Matmul(ThreadPool& pool, const float* x, const Bf16* packed, float* 
   float* block_out[kBlockRows];
   int size = 0;
   for (int64_t row = 0; row < rows; ++row, x += inputs, out += columns) {
-    if (std::all_of(x, x + inputs, [](float value) { return value == 0; })) {
+    if (IsZero(x, inputs)) {
       std::fill_n(out, columns, 0.0f);
     } else {
       block_x[size] = x;
