@@ -66,7 +66,7 @@ def _bytes_to_train(config: ConfigDict, name: str, devices: list) -> int:
         (_prompt_tokens(entry.task), entry.max_new_tokens),
         config.dtype,
         config.draft_sharding,
-        has_teacher=bool(entry.draft) or entry.method != "finetune",
+        has_teacher=recipe_of(entry).has_teacher(bool(entry.draft)),
     )
 
 

@@ -19,7 +19,8 @@ from experiments.results import Summary
 from experiments.trainings import opening_in, outlining, run_training
 from experiments.workdir import Json, Workdir, load, save
 from specjax import cluster
-from specjax.kernels import describe_kernel
+from specjax.checkpoints.fill import panel_width
+from specjax.kernels import describe_kernel, kernel_name
 from specjax.locations import Location, as_path, write_atomically
 
 _FREE = ("only", "scoring_batch_size")  # These decide no result, so a rerun may change them.
@@ -57,7 +58,8 @@ def run(config: ConfigDict, folder: Location) -> Summary:
 def _train(cell: Cell, config: ConfigDict, work: Workdir, commit: str | None) -> None:
     print(cell.name, file=sys.stderr)
     result, checkpoints = run_training(config, cell.study, work.path)
-    result["provenance"] = provenance(checkpoints, "xla", commit)
+    native = panel_width(config.kernel, config.dtype, on_mesh=bool(config.mesh)) is not None
+    result["provenance"] = provenance(checkpoints, kernel_name(native), commit)
     cluster.on_leader(lambda: save(work.cell_file(cell.name), result))
 
 

@@ -9,6 +9,7 @@ from experiments.plan import trained_in
 from experiments.results import Summary, grouped
 from experiments.workdir import Json
 from specjax import theory
+from specjax.training import Recipe
 
 
 def markdown(summary: Summary) -> str:
@@ -94,7 +95,7 @@ def _training(summary: Summary, row: Json) -> Json:
         "From": entry["draft"] or None,
         "Task": entry["task"]["name"],
         "Loss": "cross-entropy" if row["method"] == "finetune" else entry["loss"],
-        "Text": entry["data"] or ("reference" if row["method"] == "finetune" else "target"),
+        "Text": ", ".join(Recipe(method=row["method"], data=entry["data"]).sources),
         "Examples": row["examples"],
         "Steps": row["steps"],
         "Tokens": row["tokens"],

@@ -8,7 +8,11 @@ from specjax.kernels.matmul import is_packed
 
 def describe_kernel(model: object) -> str:
     """Which kernels a model runs on."""
-    if not any(map(is_packed, jax.tree.leaves(model))):
+    return kernel_name(native=any(map(is_packed, jax.tree.leaves(model))))
+
+
+def kernel_name(native: bool) -> str:
+    if not native:
         return "xla"
     library = load_library()
     return f"native ({library.instruction_set}, {library.threads} threads)"

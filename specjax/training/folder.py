@@ -4,16 +4,14 @@ import dataclasses
 import io
 import json
 import logging
-from typing import Any, Self
-
-import filelock
-from etils import epath
+from typing import Any
 
 from specjax import cluster
 from specjax.checkpoints.checkpoint import UNFINISHED
 from specjax.checkpoints.saved import INDEX
 from specjax.errors import InputError
-from specjax.locations import Location, as_path, is_remote, names_in, reading, write_atomically
+from specjax.folders import Json, RunFolder, read_versioned, write_versioned
+from specjax.locations import Location, names_in, reading, write_atomically
 from specjax.training.curves import learning_curves
 from specjax.training.recipe import ADJUSTABLE
 from specjax.training.step import Learnt
@@ -21,7 +19,6 @@ from specjax.training.step import Learnt
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-Json = dict[str, Any]
 
 
 @dataclasses.dataclass
@@ -45,30 +42,17 @@ class Trained:
     metrics: list[Json]  # The lines of training/metrics.jsonl: the first is before any step.
 
 
-class Folder:
-    """Use it in a `with` block, which keeps other runs out of a local one. `run` names the run."""
-
+class Folder(RunFolder):
     def __init__(self, location: Location, run: Json) -> None:
-        self.path, self.run = as_path(location), json.loads(json.dumps(run))
-        self.own_cache = self.path / "training/cache"
-        self._lock = None if is_remote(location) else filelock.FileLock(self.path / ".lock", 0)
+        """`run` names the run."""
+        super().__init__(location)
+        self.run, self.own_cache = json.loads(json.dumps(run)), self.path / "training/cache"
         self._manager: Any = None
-
-    def __enter__(self) -> Self:
-        try:
-            cluster.on_leader(self._claim)
-            seen = (self.path / UNFINISHED).exists()
-            cluster.require_same(seen, "output folders (all must reach one, such as gs://)")
-        except InputError:
-            self.__exit__()
-            raise
-        return self
 
     def __exit__(self, *_: object) -> None:
         if self._manager is not None:
             self._manager.close()
-        if self._lock is not None:
-            self._lock.release()
+        super().__exit__()
 
     def finished(self) -> Trained | None:
         if not (self.path / INDEX).exists():
@@ -128,32 +112,23 @@ class Folder:
         spent = (self.path / "training/checkpoints", self.own_cache)
         cluster.on_leader(lambda: [folder.rmtree(missing_ok=True) for folder in spent])
 
-    def _claim(self) -> None:
-        file = self.path / UNFINISHED
-        with reading(self.path):
-            if names_in(self.path) not in ([], ["training"]) and not file.exists():
-                raise InputError(f"{self.path} holds other files; give a new or empty folder")
-        try:
-            if self._lock is not None:
-                file.parent.mkdir(parents=True, exist_ok=True)
-                self._lock.acquire()
-            # With no checkpoint yet there is nothing to mix up, so a mistake can be corrected.
-            if (self.path / INDEX).exists() or names_in(self.path / "training/checkpoints"):
-                self._require_same_run(file)
-            content = {"format_version": FORMAT_VERSION, **self.run}
-            write_atomically(file, json.dumps(content, indent=1) + "\n")
-        except filelock.Timeout as error:
-            raise InputError(f"another run is using {self.path}") from error
-        except OSError as error:
-            raise InputError(f"cannot write to {self.path}: {error.strerror}") from error
+    def _holds_other_files(self) -> bool:
+        begun = (self.path / UNFINISHED).exists()
+        return names_in(self.path) not in ([], ["training"]) and not begun
 
-    def _require_same_run(self, file: epath.Path) -> None:
-        with reading(file):
-            old = json.loads(file.read_bytes())
-            if (version := old.pop("format_version")) != FORMAT_VERSION:
-                raise InputError(
-                    f"{file} has format version {version}; this specjax reads {FORMAT_VERSION}"
-                )
+    def _record_run(self) -> None:
+        file = self.path / UNFINISHED
+        self._make(file.parent)
+        # With no checkpoint yet there is nothing to mix up, so a mistake can be corrected.
+        if (self.path / INDEX).exists() or names_in(self.path / "training/checkpoints"):
+            self._require_same_run(read_versioned(file, FORMAT_VERSION))
+        write_versioned(file, self.run, FORMAT_VERSION)
+
+    def _on_every_host(self) -> None:
+        seen = (self.path / UNFINISHED).exists()
+        cluster.require_same(seen, "output folders (all must reach one, such as gs://)")
+
+    def _require_same_run(self, old: Json) -> None:
         ended = (self.path / INDEX).exists()
         for name in (name for name in old if old[name] != self.run.get(name)):
             change = f"{name} was {old[name]!r} and is now {self.run.get(name)!r}"

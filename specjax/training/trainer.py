@@ -90,7 +90,7 @@ def train(
             return done
         enable_compile_cache()
         teacher = None
-        if draft is not None or recipe.method != "finetune":
+        if recipe.has_teacher(draft is not None):
             engine = engine.replace(target=load_model(opened, dtype, kernel, Partitioning(mesh)))
             kept = folder.own_cache if cache is True else as_path(cache) if cache else None
             wanted = wanted_by(start.config, recipe, settings.temperature, opened.config.vocab_size)
