@@ -4,10 +4,9 @@ The JSON file is written last, so a folder that has it is whole.
 """
 
 import dataclasses
-import json
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +25,9 @@ from specjax.checkpoints.tokenizers import (
     Tokenizer,
 )
 from specjax.errors import InputError
+from specjax.folders import read_versioned, write_versioned
 from specjax.kernels.matmul import is_packed, unpack
-from specjax.locations import Location, as_path, names_in, reading, write_atomically
+from specjax.locations import Location, as_path, names_in, reading
 from specjax.models import Config, GPT2Config, LlamaConfig, RopeScaling, T5Config, Transformer
 from specjax.models.heads import EagleConfig, HeadsConfig, MedusaConfig
 from specjax.models.layers import declared_weights
@@ -80,7 +80,6 @@ def write_network(
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(path / "weights", weights, force=True)
     index = {
-        "format_version": FORMAT_VERSION,
         **_described(model.config),
         "end_tokens": list(end_tokens),
         "tokenizer": _TOKENIZERS.get(type(tokenizer)),
@@ -92,7 +91,7 @@ def write_network(
             with tempfile.TemporaryDirectory() as local:
                 tokenizer.save(Path(local))
                 _copy_files(epath.Path(local), path / "tokenizer")
-        write_atomically(path / INDEX, json.dumps(index, indent=1) + "\n")
+        write_versioned(path / INDEX, index, FORMAT_VERSION)
 
     cluster.on_leader(finish)
 
@@ -104,26 +103,37 @@ def _copy_files(source: epath.Path, destination: epath.Path) -> None:
             (destination / file.name).write_bytes(file.read_bytes())
 
 
-class SavedModel:
-    def __init__(self, folder: epath.Path) -> None:
-        self._folder = folder
-        with reading(folder / INDEX):
-            index = json.loads((folder / INDEX).read_bytes())
-            if (version := index["format_version"]) != FORMAT_VERSION:
-                raise InputError(
-                    f"{folder} has format version {version}; this specjax reads {FORMAT_VERSION}"
-                )
-            self.config = _config(index["family"], index["config"])
-            self.end_tokens, self._tokenizer = tuple(index["end_tokens"]), index["tokenizer"]
-        self._arrays = open_orbax(folder / "weights")
-        for path, weight in declared_weights(self.config.build(jnp.float32)).items():
-            name, layer = self._find(path)
-            stack = self._arrays[name].shape[: len(layer)] if name in self._arrays else ()
-            require_array(self._arrays, name, folder, (*stack, *weight.get_value().shape))
+class ByPath:
+    """Reads weights from arrays that are named as `declared_weights` names them."""
+
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        self._arrays = arrays
 
     def __call__(self, path: str, weight: nnx.Param, index: Index) -> np.ndarray:
         name, layer = self._find(path)
         return self._arrays[name][(*layer, *index)]
+
+    def _find(self, path: str) -> tuple[str, tuple[int, ...]]:
+        """A model that was stacked has `blocks.all.…` where another has `blocks.3.…`."""
+        if match := re.fullmatch(r"(\w+)\.(\d+)\.(.+)", path):
+            stacked = f"{match[1]}.all.{match[3]}"
+            if stacked in self._arrays:
+                return stacked, (int(match[2]),)
+        return path, ()
+
+
+class SavedModel(ByPath):
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder = folder
+        index = read_versioned(folder / INDEX, FORMAT_VERSION)
+        with reading(folder / INDEX):
+            self.config = _config(index["family"], index["config"])
+            self.end_tokens, self._tokenizer = tuple(index["end_tokens"]), index["tokenizer"]
+        super().__init__(open_orbax(folder / "weights"))
+        for path, weight in declared_weights(self.config.build(jnp.float32)).items():
+            name, layer = self._find(path)
+            stack = self._arrays[name].shape[: len(layer)] if name in self._arrays else ()
+            require_array(self._arrays, name, folder, (*stack, *weight.get_value().shape))
 
     def open_tokenizer(self) -> Tokenizer | None:
         if self._tokenizer in (None, "bytes"):
@@ -136,14 +146,6 @@ class SavedModel:
             file = Path(local, SentencePieceTokenizer.FILE)
             reader = self.config.target if isinstance(self.config, HeadsConfig) else self.config
             return SentencePieceTokenizer(file, isinstance(reader, T5Config))
-
-    def _find(self, path: str) -> tuple[str, tuple[int, ...]]:
-        """A model that was stacked has `blocks.all.…` where another has `blocks.3.…`."""
-        if match := re.fullmatch(r"(\w+)\.(\d+)\.(.+)", path):
-            stacked = f"{match[1]}.all.{match[3]}"
-            if stacked in self._arrays:
-                return stacked, (int(match[2]),)
-        return path, ()
 
 
 def _described(config: Config | HeadsConfig) -> dict[str, Any]:

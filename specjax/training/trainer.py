@@ -6,13 +6,14 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from specjax import machine
 from specjax.checkpoints import Checkpoint, load_model, open_checkpoint
 from specjax.checkpoints.checkpoint import check_dtype, declare_model, open_target
 from specjax.checkpoints.fill import bytes_per_device, checksum, panel_width
-from specjax.checkpoints.saved import write_network
+from specjax.checkpoints.saved import ByPath, write_network
 from specjax.engine import Engine, Request, Settings
 from specjax.engine.loading import tokenizer_for
 from specjax.engine.meshes import make_mesh
@@ -109,7 +110,10 @@ def train(
         )
 
         def as_engine(weights: dict) -> Engine:
-            return engine.replace(target=stepper.rounded(weights))
+            if not native:
+                return engine.replace(target=stepper.rounded(weights))
+            as_it_is = start.with_weights(config, ByPath(jax.device_get(weights)))
+            return engine.replace(target=load_model(as_it_is, dtype, kernel))  # Packed just once.
 
         weights = Loop(stepper, student, lessons, folder, layout, as_engine, started).run(weights)
         network = with_weights(declare_model(config, "float32", layout), weights)

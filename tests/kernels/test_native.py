@@ -9,6 +9,7 @@ import pytest
 
 from specjax.core import Tokens
 from specjax.kernels.attention import native_attention, xla_attention
+from specjax.kernels.learning import learning_matmul
 from specjax.kernels.matmul import matmul, pack, take_rows, unpack
 from specjax.kernels.store import native_move, native_store, xla_move, xla_store
 from tests.toys import tiny
@@ -42,6 +43,28 @@ def test_matmul_on_odd_shapes(library, rows, inputs, outputs):
     np.testing.assert_array_equal(unpack(packed, outputs, inputs), weight)
     ids = np.array([[0, outputs - 1, outputs // 2]])
     np.testing.assert_array_equal(take_rows(packed, ids, inputs), weight[ids].astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 1, 1), (4, 7, 33), (13, 129, 200), (300, 64, 97)]
+)
+def test_learning_matmul_and_its_gradients(rows, inputs, outputs):
+    def rounded(array):
+        return array.astype(jnp.bfloat16).astype(np.float64)
+
+    x, weight, gradient = normal(rows, inputs), normal(outputs, inputs), normal(rows, outputs)
+    x[1::3], gradient[1::4] = 0, 0
+
+    @jax.jit
+    def all_three(x, weight, gradient):
+        y, back = jax.vjp(lambda x, weight: learning_matmul(x, weight, outputs), x, weight)
+        return y, *back(gradient)
+
+    results = all_three(x, weight, gradient)
+    x, weight, gradient = map(rounded, (x, weight, gradient))
+    for got, wanted in zip(results, (x @ weight.T, gradient @ weight, gradient.T @ x), strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-3)
+    np.testing.assert_array_equal(all_three(x, weight, 0 * gradient)[2], 0)
 
 
 def test_a_rows_result_does_not_depend_on_its_neighbours(library):

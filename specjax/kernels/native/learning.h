@@ -19,6 +19,18 @@ struct Matrix {
 
 inline uint32_t Paired(float even, float odd) { return Narrow(even) | uint32_t{Narrow(odd)} << 16; }
 
+// A span of values, of which `count` exist.
+inline Pairs Rounded(const float* from, int64_t count) {
+  struct Span {
+    float values[kSpan];
+  };
+  const Span span = LoadSome<Span>(from, count);
+  Bf16 rounded[kSpan];
+#pragma GCC unroll 1  // Or it is unrolled before it can be vectorised.
+  for (int i = 0; i < kSpan; ++i) rounded[i] = Narrow(span.values[i]);
+  return Load<Pairs>(rounded);
+}
+
 // Packed weights, valid until this thread packs again. `fill(panel, its first column, its width)`.
 template <typename Fill>
 const Bf16* Packed(ThreadPool& pool, int64_t inputs, int64_t columns, Fill fill) {
@@ -51,12 +63,18 @@ inline const Bf16* PackRows(ThreadPool& pool, const std::vector<const float*>& r
 inline void Forward(ThreadPool& pool, Matrix x, Matrix weights, float* out) {
   const int64_t inputs = x.columns;
   const auto fill = [&](uint32_t* panel, int64_t first, int64_t width) {
-    for (int64_t c = 0; c < width; ++c) {
-      const float* from = weights.row(first + c);
-      for (int64_t i = 0; i < inputs / 2; ++i) {
-        panel[i * kPanelWidth + c] = Paired(from[2 * i], from[2 * i + 1]);
+    for (int64_t half = 0; half < width; half += kLanes) {
+      for (int64_t i = 0; i < inputs; i += kSpan) {
+        Pairs block[kLanes] = {};
+        for (int64_t c = 0; c < std::min<int64_t>(kLanes, width - half); ++c) {
+          const float* from = weights.row(first + half + c) + i;
+          block[c] = Rounded(from, inputs - i);
+        }
+        Transpose(block);
+        for (int64_t pair = 0; pair < kLanes && i + 2 * pair < inputs; ++pair) {
+          std::memcpy(panel + (i / 2 + pair) * kPanelWidth + half, &block[pair], sizeof(Pairs));
+        }
       }
-      if (inputs % 2) panel[inputs / 2 * kPanelWidth + c] = Paired(from[inputs - 1], 0);
     }
   };
   Matmul(pool, x.data, Packed(pool, inputs, weights.rows, fill), out, x.rows, inputs, weights.rows);
