@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from etils import epath
@@ -13,6 +13,7 @@ from specjax.errors import InputError
 from specjax.locations import is_remote, write_atomically
 
 FORMAT_VERSION = 1
+Arrays = dict[str, Any]  # NumPy's.
 
 
 class DiskCache:
@@ -21,20 +22,21 @@ class DiskCache:
     def __init__(self, folder: epath.Path | None, target: str) -> None:
         self._folder, self._target = folder, target
 
-    def get(self, question: Any, answer: Callable[[], list]) -> list:
-        """`question` is JSON, and an answer a list of NumPy arrays or of lists of numbers."""
+    def get(self, question: Any, names: Collection[str], answer: Callable[[], Arrays]) -> Arrays:
+        """`question` is JSON. An answer that is kept serves if it has all of `names`."""
         if self._folder is None:
             return answer()
         described = json.dumps([FORMAT_VERSION, self._target, question]).encode()
         file = self._folder / f"{hashlib.sha256(described).hexdigest()[:32]}.msgpack"
         # The target's work takes every host, so all must know whether it is to be done.
-        if cluster.on_leader(file.exists):
-            return self._read(file)
-        content = {"format_version": FORMAT_VERSION, "answer": answer()}
+        if cluster.on_leader(file.exists) and (kept := self._read(file)).keys() >= set(names):
+            return kept
+        arrays = answer()
+        content = {"format_version": FORMAT_VERSION, "answer": arrays}
         cluster.on_leader(lambda: self._write(file, serialization.msgpack_serialize(content)))
-        return content["answer"]  # type: ignore[return-value]
+        return arrays
 
-    def _read(self, file: epath.Path) -> list:
+    def _read(self, file: epath.Path) -> Arrays:
         try:
             return serialization.msgpack_restore(file.read_bytes())["answer"]
         except (OSError, ValueError, KeyError, TypeError) as error:

@@ -38,6 +38,12 @@ class Wanted:
     hidden_layers: tuple[int, ...] = ()
     encoded: bool = False
 
+    @property
+    def names(self) -> list[str]:
+        """Of the arrays that the target gives, in the order of a lesson's fields."""
+        hidden = [f"hidden_{layer}" for layer in self.hidden_layers]
+        return ["top_ids", "top_probs", *hidden, *["encoded"] * self.encoded]
+
 
 def width_for(tokens: int) -> int:
     """A power of two, or halfway to the next. Padding costs a gradient as much as text does."""

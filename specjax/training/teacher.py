@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ from specjax.errors import InputError
 from specjax.kernels import is_packed
 from specjax.models import Partitioning, Transformer
 from specjax.models.reading import decoder_text, logits_of, read
-from specjax.training.cache import DiskCache
+from specjax.training.cache import Arrays, DiskCache
 from specjax.training.lesson import Lesson, Wanted, padded
 from specjax.training.notes import Notes, NoteTaker, likeliest
 
@@ -50,39 +50,50 @@ class Teacher:
         """On the text that the target itself writes; as NumPy arrays, like `lesson`."""
         prompt = padded([row.prompt for row in prompts], batch)
 
-        def work_out() -> list[np.ndarray]:
-            writing = self._engine.begin(
-                prompts, self._engine.shape_of(prompts)._replace(batch=batch)
-            )
+        def work_out() -> tuple[Tokens, list[np.ndarray]]:
+            shape = self._engine.shape_of(prompts)._replace(batch=batch)
+            writing = self._engine.begin(prompts, shape)
             written = writing.finish(rounds_per_call(prompts))
             if any(done.finish_reason == "error" for done in written):
                 raise InputError(_NOT_FINITE)
             output = padded([done.tokens for done in written], batch)
             text, _ = jax.eval_shape(decoder_text, self._target, prompt, output)
             notes = _gathered(writing.state.drafter_state, self._target.partitioning)
-            widths = (tokens.ids.shape[1] for tokens in (prompt, text, output))
-            return [output.ids, output.length, *notes.cut_to(*widths)]
+            return output, notes.cut_to(*(one.ids.shape[1] for one in (prompt, text, output)))
 
         asked = [(row.prompt, dataclasses.asdict(row.settings), row.end_tokens) for row in prompts]
-        ids, length, *marks = self._cache.get(
-            (dataclasses.asdict(self._wanted), batch, asked), work_out
-        )
-        return lesson_from(prompt, Tokens(ids, length), marks, self._wanted)
+        return self._kept(prompt, (batch, asked), work_out)
 
     def lesson(self, prompt: Tokens, output: Tokens, keep: bool = True) -> Lesson:
         """On any text. `keep` is for text that may come again."""
 
-        def work_out() -> list[np.ndarray]:
+        def work_out() -> tuple[Tokens, list[np.ndarray]]:
             inputs = self._target.partitioning.place((prompt, output), "batch")
             arrays = jax.device_get(mark(self._target, *inputs, self._wanted))
             if not np.isfinite(arrays[1][np.asarray(output.mask)]).all():
                 raise InputError(_NOT_FINITE)
-            return arrays
+            return output, arrays
 
-        texts = [array.tolist() for array in jax.tree.leaves((prompt, output))]
-        asked = (dataclasses.asdict(self._wanted), texts)
-        arrays = self._cache.get(asked, work_out) if keep else work_out()
-        return lesson_from(prompt, output, arrays, self._wanted)
+        if not keep:
+            return lesson_from(prompt, *work_out(), self._wanted)
+        return self._kept(prompt, [a.tolist() for a in jax.tree.leaves((prompt, output))], work_out)
+
+    def _kept(
+        self, prompt: Tokens, question: Any, work_out: Callable[[], tuple[Tokens, list]]
+    ) -> Lesson:
+        """What was kept for heads also serves a run that wants fewer hidden states."""
+        wanted = self._wanted
+
+        def answer() -> Arrays:
+            output, marks = work_out()
+            named = dict(zip(wanted.names, marks, strict=True))
+            return {"ids": output.ids, "length": output.length, **named}
+
+        kept = self._cache.get(
+            (wanted.top_logits, wanted.temperature, question), wanted.names, answer
+        )
+        marks = [kept[name] for name in wanted.names]
+        return lesson_from(prompt, Tokens(kept["ids"], kept["length"]), marks, wanted)
 
 
 @functools.partial(jax.jit, static_argnums=1)
