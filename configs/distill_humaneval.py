@@ -31,6 +31,6 @@ def get_config(preset: str = "") -> ConfigDict:
     return pick(
         preset,
         tiny=distill.tiny(NAME, "llama", taught, task("humaneval")),
-        cpu=_pair("cpu", *smol, 96, timed=30, steps=115, batch_size=8, held_out=48),
+        cpu=_pair("cpu", *smol, 96, timed=20, steps=58, held_out=48, evaluations=2),
         tpu=_pair("tpu", llama + "1-70B", llama + "2-1B", 512, timed=164, steps=500, data="mix"),
     )

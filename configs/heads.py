@@ -7,7 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from configs.chen import SIXTEEN_CHIPS
+from configs.chen import SIXTEEN_CHIPS, SMOL
 from configs.common import draft, experiment, pick, study, task, training
 from configs.leviathan import FLAN, T5
 
@@ -47,7 +47,7 @@ def _parts(preset: str) -> list[Parts]:
     def each(**recipe: Any) -> dict[str, dict[str, Any]]:
         return dict.fromkeys(METHODS, recipe)
 
-    trees = {0: 2, 4: 2, 16: 4}
+    problems = task("mbpp", split="train"), task("humaneval")
     tiny = _for_target(
         "t5",
         ("random:t5-tiny", "random:t5-tiny:1"),
@@ -57,14 +57,33 @@ def _parts(preset: str) -> list[Parts]:
         max_new_tokens=8,
         timed=2,
     )
-    base = {"medusa": {"examples": 8000, "steps": 600}, "eagle": {"examples": 8000, "steps": 1200}}
-    large = {"eagle": {"examples": 4000, "steps": 700, "data": "reference"}}
-    cpu = [
-        _for_target(
-            size, (T5 + size, T5 + "small"), sentences("t5"), own, trees, timed=50, scored=200
-        )
-        for size, own in (("base", base), ("large", large))
-    ]
+    # Shallow unrolling and a small vocabulary, since some 40,000 tokens are all that they see.
+    small: dict[str, Any] = {"k": 2, "draft_vocab": 4096, "held_out": 48}
+    smol = _for_target(
+        "code",
+        (SMOL.format("360M"), SMOL.format("135M")),
+        problems,
+        {
+            "eagle": small | {"steps": 200, "evaluations": 8},
+            "medusa": small | {"steps": 100, "k": 3, "evaluations": 4},
+        },
+        {4: 2, 16: 3},
+        max_new_tokens=96,
+        timed=30,
+        scored=48,
+        shared_prefill=True,
+    )
+    large = _for_target(
+        "large",
+        (T5 + "large", T5 + "small"),
+        sentences("t5"),
+        {"eagle": small | {"examples": 560, "steps": 96, "evaluations": 6}},
+        {4: 2, 16: 3},
+        max_new_tokens=64,
+        timed=16,
+        scored=48,
+        shared_prefill=True,
+    )
     xxl = _for_target(
         "xxl",
         (FLAN + "xxl", FLAN + "small"),
@@ -77,14 +96,14 @@ def _parts(preset: str) -> list[Parts]:
     code = _for_target(
         "code",
         ("meta-llama/Llama-3.1-70B", "meta-llama/Llama-3.2-1B"),
-        (task("mbpp", split="train"), task("humaneval")),
+        problems,
         each(steps=1000, batch_size=4, accumulate=4, learning_rate=1e-2),
         {0: 4, 16: 4},
         max_new_tokens=512,
         timed=164,
         scored=164,
     )
-    return pick(preset, tiny=[tiny], cpu=cpu, tpu=[xxl, code])
+    return pick(preset, tiny=[tiny], cpu=[smol, large], tpu=[xxl, code])
 
 
 def get_config(preset: str = "") -> ConfigDict:

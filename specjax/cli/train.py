@@ -32,9 +32,6 @@ class RecipeOptions:
     ] = False
     k: Annotated[int, whole("--k", help="Medusa's heads (4), or EAGLE's unrolled steps (3).")] = 0
     draft_vocab: Annotated[int, whole(help="The frequent tokens that heads may propose.")] = 0
-    feature_loss: Annotated[
-        float, real(help="For heads, the weight of the error in the target's last hidden state.")
-    ] = defaults.FEATURE_LOSS
     batch_size: Annotated[int, whole(help="Prompts in a batch.")] = defaults.TRAINING_BATCH_SIZE
     accumulate: Annotated[int, whole(help="Batches in a step.")] = 1
     learning_rate: Annotated[

@@ -37,7 +37,6 @@ class Guess(struct.PyTreeNode):
     logits: jax.Array  # [B, O, C]
     columns: jax.Array  # [B, O, M] int32: where those tokens are among the logits, or -1
     made: jax.Array  # [B, O] bool
-    head_inputs: tuple[jax.Array, jax.Array] | None = None  # [B, O, width]: ours, and the target's
 
     @property
     def log_q(self) -> jax.Array:
@@ -66,19 +65,6 @@ def divergence(name: str, p: jax.Array, guess: Guess) -> jax.Array:
         jnp.where(lacking, 0, one) for one in (log_p - log_share, with_rest(log_q, jnp.exp(log_q)))
     )
     return jnp.where(guess.made, jnp.exp(log_share[..., 0]) * DIVERGENCES[name](*logs), 0)
-
-
-def feature_error(guess: Guess) -> jax.Array:
-    """[B, O]: EAGLE-1's regression, with each dimension in units of its spread over the batch.
-
-    It tells a draft hundreds of numbers for each token, so it learns from far less text.
-    """
-    if guess.head_inputs is None:
-        return jnp.zeros(guess.made.shape)
-    made = guess.made[..., None]
-    ours, theirs = (jnp.where(made, one.astype(jnp.float32), 0) for one in guess.head_inputs)
-    variance = jnp.nan_to_num(theirs.var(axis=(0, 1), where=made))
-    return (jnp.square(ours - theirs) / (variance + variance.mean() / 100 + 1e-12)).mean(-1)
 
 
 def overlap(p: jax.Array, guess: Guess, greedy: bool) -> jax.Array:

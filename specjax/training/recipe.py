@@ -41,7 +41,6 @@ class Recipe:
     from_scratch: bool = False
     k: int = 0  # Medusa's heads, or the steps that EAGLE is unrolled for.
     draft_vocab: int = 0
-    feature_loss: float = defaults.FEATURE_LOSS
     held_out: int = defaults.HELD_OUT
     evaluations: int = 10
     save_minutes: float = 5.0
@@ -59,7 +58,7 @@ class Recipe:
         for name, most in (("steps", 10**9), ("draft_vocab", 10**7), ("k", MAX_DEPTH)):
             check_whole(name, getattr(self, name), 0, most)
         check_whole("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
-        for name in ("minutes", "learning_rate", "warm_up", "clip", "feature_loss", "save_minutes"):
+        for name in ("minutes", "learning_rate", "warm_up", "clip", "save_minutes"):
             value = getattr(self, name)
             if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
                 raise InputError(f"{name} must be a number, 0 or more; not {value!r}")
@@ -106,7 +105,6 @@ class Recipe:
             "layers": (not self.trains_heads, models),
             "encoder_layers": (not self.trains_heads, models),
             "from_scratch": (not self.trains_heads, models),
-            "feature_loss": (self.trains_heads, heads),
             "k": (self.trains_heads, heads),
             "draft_vocab": (self.trains_heads, heads),
         }

@@ -11,7 +11,7 @@ from flax import nnx, struct
 from specjax.models.layers import declared_weights
 from specjax.models.network import Network
 from specjax.training.lesson import Lesson
-from specjax.training.losses import divergence, feature_error, overlap
+from specjax.training.losses import divergence, overlap
 from specjax.training.recipe import Recipe
 from specjax.training.students import Student
 
@@ -97,8 +97,7 @@ class Stepper:
             for guess in student.guesses(self._with(weights), lesson)
         ]
         p = jnp.where(lesson.output.mask[..., None], lesson.top_probs, 0)
-        name, weight = self._recipe.loss, self._recipe.feature_loss
-        losses = [(divergence(name, p, one) + weight * feature_error(one)).sum() for one in guesses]
+        losses = [divergence(self._recipe.loss, p, guess).sum() for guess in guesses]
         return Totals(
             jnp.stack(losses) @ DECAY_AHEAD ** jnp.arange(len(losses)),
             overlap(p, guesses[0], greedy=not self._temperature).sum(),

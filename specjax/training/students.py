@@ -100,7 +100,5 @@ def _through_the_head(
     borrowed: Borrowed, prompt_head: PromptHead, x: jax.Array, lesson: Lesson, made: jax.Array
 ) -> Guess:
     columns = borrowed.head.column_of(lesson.top_ids, prompt_head)
-    _, places = decoder_text(borrowed.shell, lesson.prompt, lesson.output)
     x = jnp.where(made[..., None], x, 0)  # The native matmul skips such rows.
-    head_inputs = x, rows.take(lesson.hidden[-1], places)
-    return Guess(borrowed.head.columns(x, prompt_head), columns, made, head_inputs)
+    return Guess(borrowed.head.columns(x, prompt_head), columns, made)
