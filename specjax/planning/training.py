@@ -8,13 +8,15 @@ from jax.sharding import Mesh, NamedSharding
 
 from specjax.checkpoints.checkpoint import declare_model
 from specjax.checkpoints.fill import bytes_per_device
+from specjax.engine import Engine
+from specjax.engine.packing import shape_for
 from specjax.models import Config, Partitioning
 from specjax.planning.compiled import memory_beside_weights
 from specjax.training.assembly import assemble, layout_for, wanted_by
 from specjax.training.lesson import Lesson, padded
 from specjax.training.lessons import batch_rows
 from specjax.training.recipe import Recipe
-from specjax.training.teacher import lesson_from, mark
+from specjax.training.teacher import lesson_from, mark, taking_notes
 
 
 def training_memory(
@@ -46,7 +48,9 @@ def training_memory(
     if has_teacher:
         wanted = wanted_by(config, recipe, 0.0, target_config.vocab_size)
         marking = mark.lower(target, *texts, wanted).compile()
-        beside.append(memory_beside_weights(marking))
+        shape = shape_for(rows, *tokens, rows, layout.row_groups)
+        *writing, _ = taking_notes(Engine(target), wanted).programs.compile(shape)
+        beside.append(memory_beside_weights(marking, *writing))
         if recipe.method != "finetune":
             lesson = lesson_from(prompt, output, marking.out_info, wanted)
 

@@ -36,12 +36,17 @@ def written_by(engine: Engine, prompts: Sequence[Row]) -> list[list[int]]:
     return outputs
 
 
+def taking_notes(engine: Engine, wanted: Wanted) -> Engine:
+    target: Any = engine.target
+    note_taker = NoteTaker(wanted, target.head.weight.get_value().dtype)
+    return engine.replace(drafter=note_taker, verifier=verify_tokens)
+
+
 class Teacher:
     def __init__(self, engine: Engine, wanted: Wanted, cache: epath.Path | None) -> None:
         target: Any = engine.target
         self._target, self._wanted = target, wanted
-        note_taker = NoteTaker(wanted, target.head.weight.get_value().dtype)
-        self._engine = engine.replace(drafter=note_taker, verifier=verify_tokens)
+        self._engine = taking_notes(engine, wanted)
         native = any(map(is_packed, jax.tree.leaves(target)))
         identity = f"{target.config} {checksum(target)} {native}" if cache else ""
         self._cache = DiskCache(cache, identity)

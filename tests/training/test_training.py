@@ -45,6 +45,16 @@ def test_alpha_rises_and_the_drafter_keeps_the_contract(tmp_path, method, family
     assert any(one.accepted > 1 for row in contract.greedy_equals_plain() for one in row.by_round)
 
 
+def test_the_native_kernel_learns_as_xla_does(tmp_path, library):
+    runs = [
+        train(tmp_path / kernel, dtype="bfloat16", kernel=kernel, data="mix", steps=10)
+        for kernel in ("native", "xla")
+    ]
+    native, xla = ([row["held_out_loss"] for row in run.metrics] for run in runs)
+    assert native == pytest.approx(xla, rel=0.1)
+    assert native[-1] < 0.8 * native[0]
+
+
 @pytest.fixture(scope="module")
 def references():
     engine = specjax.load(tiny_checkpoint("llama"), dtype="float32", batch_size=16)
@@ -86,8 +96,7 @@ def test_accumulating_equals_a_larger_batch(tmp_path):
 
 def test_the_target_is_paid_for_once_and_only_by_itself(tmp_path, monkeypatch):
     first = train(tmp_path / "first", steps=4, cache=tmp_path / "cache")
-    monkeypatch.setattr(teacher, "mark", None)
-    monkeypatch.setattr(teacher, "written_by", None)
+    monkeypatch.setattr(specjax.Engine, "begin", None)
     second = train(tmp_path / "second", steps=4, cache=tmp_path / "cache")
     assert alphas(second) == alphas(first)
 
@@ -105,14 +114,14 @@ def test_the_target_is_paid_for_once_and_only_by_itself(tmp_path, monkeypatch):
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_a_checkpoint(tmp_path, monkeypatch):
-    lesson, calls = teacher.Teacher.lesson, []
+    lesson, calls = teacher.Teacher.own_lesson, []
 
     def spoilt(*arguments, **options):
         calls.append(own := lesson(*arguments, **options))
         return own.replace(top_probs=own.top_probs * np.nan) if len(calls) == 6 else own
 
     with monkeypatch.context() as patch:
-        patch.setattr(teacher.Teacher, "lesson", spoilt)
+        patch.setattr(teacher.Teacher, "own_lesson", spoilt)
         with pytest.raises(InputError, match="not finite at step 5; step 4 is kept"):
             train(tmp_path / "broken", steps=8, evaluations=4)
     with pytest.raises(InputError, match="has not finished"):
