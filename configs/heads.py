@@ -56,6 +56,7 @@ def _parts(preset: str) -> list[Parts]:
         {4: 2},
         max_new_tokens=8,
         timed=2,
+        shared_prefill=True,
     )
     # Shallow unrolling and a small vocabulary, since some 40,000 tokens are all that they see.
     small: dict[str, Any] = {"k": 2, "draft_vocab": 4096, "held_out": 48}

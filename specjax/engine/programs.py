@@ -72,10 +72,11 @@ class Programs:
             self._fitting.add(shape)
         return self._start(self.weights, inputs, max_new_tokens, prefill)
 
-    def prefill(self, prompt: Tokens, room: int) -> Prefill:
+    def prefill(self, prompt: Tokens, room: int, hidden_layers: tuple[int, ...] = ()) -> Prefill:
         """The target's part of `start`, which several drafters can then share."""
         prompt = self.partitioning.place(prompt, "batch")
-        return jax.block_until_ready(_jit_prefill(self.structure)(self.weights, prompt, room))
+        read = _jit_prefill(self.structure)
+        return jax.block_until_ready(read(self.weights, prompt, room, hidden_layers))
 
     def run(self, state: State, max_rounds: int) -> tuple[State, Report]:
         """`core.run`. The caches are reused in place, so the old state is spent."""
@@ -153,10 +154,10 @@ def _jit_start(structure: Any) -> Any:
 
 @functools.lru_cache(maxsize=32)
 def _jit_prefill(structure: Any) -> Any:
-    def prefill(weights: list[jax.Array], prompt: Tokens, room: int) -> Prefill:
-        return structure.unflatten(weights)[0].prefill(prompt, room)
+    def prefill(weights: list[jax.Array], prompt: Tokens, room: int, layers: tuple) -> Prefill:
+        return structure.unflatten(weights)[0].prefill(prompt, room, layers)
 
-    return jax.jit(prefill, static_argnums=2)
+    return jax.jit(prefill, static_argnums=(2, 3))
 
 
 @functools.lru_cache(maxsize=32)

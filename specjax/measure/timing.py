@@ -12,7 +12,6 @@ from specjax.engine.batch import Batch
 from specjax.engine.encoding import Row
 from specjax.engine.engine import rounds_per_call
 from specjax.engine.packing import pack
-from specjax.errors import InputError
 from specjax.intervals import Interval, bootstrap
 
 
@@ -37,19 +36,21 @@ class SharedPrefill:
     """
 
     def __init__(self, engines: Sequence[Engine], rows: Sequence[Row]) -> None:
-        if any(hidden_layers_of(engine.drafter) for engine in engines):
-            raise InputError("a drafter that reads hidden states cannot share the target's prefill")
+        self._layers = tuple(sorted({n for one in engines for n in hidden_layers_of(one.drafter)}))
         self._plain, self._shape = engines[0].replace(drafter=None), engines[0].shape_of(rows)
         self._room = max(room_for(engine.drafter, self._shape.new_tokens) for engine in engines)
         self.read([])
 
     def read(self, rows: Sequence[Row]) -> None:
         started = time.perf_counter()
-        self._prefill = self._plain.programs.prefill(pack(rows, self._shape)[0], self._room)
+        prompt = pack(rows, self._shape)[0]
+        self._prefill = self._plain.programs.prefill(prompt, self._room, self._layers)
         self.seconds = time.perf_counter() - started  # Every engine is charged these.
 
     def begin(self, engine: Engine, rows: Sequence[Row]) -> Batch:
-        return engine.begin(rows, self._shape, self._prefill)
+        by_layer = dict(zip(self._layers, self._prefill.hidden, strict=True))
+        hidden = tuple(by_layer[layer] for layer in hidden_layers_of(engine.drafter))
+        return engine.begin(rows, self._shape, self._prefill.replace(hidden=hidden))
 
 
 def time_batch(engine: Engine, rows: Sequence[Row], shared: SharedPrefill | None = None) -> Timing:
