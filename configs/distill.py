@@ -6,7 +6,9 @@ from ml_collections import ConfigDict
 
 from configs.chen import SIXTEEN_CHIPS
 from configs.common import draft, experiment, study, task, tiny_study, training
+from configs.leviathan import FLAN, T5
 
+FLAN_BASE, T5_SMALL = FLAN + "base", T5 + "small"
 T5X = "gs://t5-data/pretrained_models/t5x/t5_1_1_"
 T5X_VOCABULARY = "gs://t5-data/vocabs/cc_all.32000.100extra/sentencepiece.model"
 
@@ -17,6 +19,16 @@ def before_and_after(
     """`after` names trainings."""
     drafts = {"before": draft(before, (k,))} | {n: draft(f"trained/{n}", (k,)) for n in after}
     return study(target, drafts, data, baseline="before", unpredicted=True, **fields)
+
+
+def for_flan(after: list[str], data: ConfigDict, **fields: Any) -> ConfigDict:
+    """T5-small for a target that is not its sibling, beside the draft that is.
+
+    T5-small and T5-base learnt these tasks from the same text, which leaves little to distil.
+    """
+    measured = before_and_after(FLAN_BASE, T5_SMALL, after, data, 3, shared_prefill=True, **fields)
+    measured.drafts.sibling = draft(FLAN + "small", (3,))
+    return measured
 
 
 def tiny(name: str, family: str, taught: ConfigDict, measured: ConfigDict) -> ConfigDict:

@@ -3,11 +3,13 @@
 python -m experiments.run --config configs/distill_cnndm.py:cpu --workdir DIR
 """
 
+from typing import Any
+
 from ml_collections import ConfigDict
 
 from configs import distill
 from configs.common import experiment, pick, task, training
-from configs.leviathan import T5
+from configs.distill import FLAN_BASE, T5_SMALL
 
 NAME = "distill_cnndm"
 
@@ -17,14 +19,12 @@ def _articles(split: str, max_source_tokens: int = 250) -> ConfigDict:
 
 
 def _cpu() -> ConfigDict:
-    target, small = T5 + "base", T5 + "small"
-    after = training(
-        target, _articles("train"), small, max_new_tokens=96, steps=160, batch_size=8, held_out=32
+    sizes: dict[str, Any] = {"steps": 48, "batch_size": 8, "held_out": 24, "evaluations": 4}
+    after = training(FLAN_BASE, _articles("train"), T5_SMALL, max_new_tokens=64, **sizes)
+    measured = distill.for_flan(
+        ["after"], _articles("test"), max_new_tokens=64, timed=20, scored=80
     )
-    measured = distill.before_and_after(
-        target, small, ["after"], _articles("test"), k=3, max_new_tokens=96, timed=30, scored=200
-    )
-    return experiment(NAME, "cpu", {"t5": measured}, trainings={"after": after})
+    return experiment(NAME, "cpu", {"flan": measured}, trainings={"after": after})
 
 
 def get_config(preset: str = "") -> ConfigDict:

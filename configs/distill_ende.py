@@ -9,24 +9,21 @@ from ml_collections import ConfigDict
 
 from configs import distill
 from configs.common import experiment, pick, task, training
-from configs.leviathan import FLAN, T5
+from configs.distill import FLAN_BASE, T5_SMALL
 
 NAME = "distill_ende"
 
 
 def _cpu() -> ConfigDict:
-    """T5-small has learnt from the same sentences as T5-base, so the target is Flan-T5."""
-    target, small, taught = FLAN + "base", T5 + "small", task("wmt_ende", "t5", split="train")
+    taught = task("wmt_ende", "t5", split="train")
     ways = [(loss, "target") for loss in ("fkl", "rkl", "jsd", "tvd")]
     ways += [("fkl", data) for data in ("reference", "draft", "mix")]
-    sizes: dict[str, Any] = {"examples": 704, "steps": 40, "max_new_tokens": 64, "evaluations": 2}
+    sizes: dict[str, Any] = {"examples": 576, "steps": 32, "max_new_tokens": 64, "evaluations": 2}
     trainings = {
-        f"{loss}_{data}": training(target, taught, small, loss=loss, data=data, **sizes)
+        f"{loss}_{data}": training(FLAN_BASE, taught, T5_SMALL, loss=loss, data=data, **sizes)
         for loss, data in ways
     }
-    measured = distill.before_and_after(
-        target, small, list(trainings), task("wmt_ende", "t5"), k=3, timed=20, scored=200
-    )
+    measured = distill.for_flan(list(trainings), task("wmt_ende", "t5"), timed=40, scored=200)
     return experiment(NAME, "cpu", {"flan": measured}, trainings=trainings)
 
 

@@ -28,7 +28,7 @@ def _chain(target: str, small: str, taught: ConfigDict, **fields: Any) -> dict[s
 
 
 def _cpu() -> ConfigDict:
-    sizes = {"max_new_tokens": 48, "steps": 120, "batch_size": 8, "held_out": 40, "evaluations": 5}
+    sizes = {"max_new_tokens": 48, "steps": 40, "batch_size": 8, "held_out": 32, "evaluations": 2}
     trainings = _chain(T5 + "base", T5 + "small", _articles("train"), **sizes)
     measured = distill.before_and_after(
         "trained/target",
@@ -37,8 +37,9 @@ def _cpu() -> ConfigDict:
         _articles("test"),
         k=3,
         max_new_tokens=48,
-        timed=50,
-        scored=300,
+        timed=30,
+        scored=150,
+        shared_prefill=True,
     )
     measured.drafts.untuned = draft(T5 + "small", (3,))
     return experiment(NAME, "cpu", {"t5": measured}, trainings=trainings)
