@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 def learning_curves(runs: Mapping[str, Sequence[Mapping[str, Any]]]) -> "Figure":
     """`runs` are lines of metrics, by label."""
     from matplotlib.figure import Figure  # Slow to import.
+    from matplotlib.ticker import EngFormatter
 
     figure = Figure(figsize=(10, 4.2), dpi=110, layout="constrained")
     loss, agreement = figure.subplots(1, 2)
@@ -26,6 +27,7 @@ def learning_curves(runs: Mapping[str, Sequence[Mapping[str, Any]]]) -> "Figure"
     agreement.set(ylabel=f"held-out {' or '.join(measures)}")
     for axes in (loss, agreement):
         axes.set(xlabel="tokens trained on")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.grid(alpha=0.3)
     if any(runs):
         figure.legend(loc="outside right center", fontsize="small")

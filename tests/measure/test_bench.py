@@ -10,6 +10,8 @@ from specjax.engine.completion import Completion, Round
 from specjax.measure import timing
 from specjax.measure.comparison import compare
 from specjax.measure.replay import overlaps, replay
+from specjax.training.lesson import Wanted
+from specjax.training.teacher import taking_notes
 from tests import toys
 
 
@@ -38,6 +40,17 @@ def test_a_shared_prefill_changes_no_token_and_is_charged_to_every_engine(monkey
         assert [c.tokens for c in run.completions] == [c.tokens for c in plain.completions]
         assert (comparison.c, [batch.prefill for batch in run.timings]) == (None, [2, 2])
     assert plain.completions[1].tokens == engines[0].generate([2, 0] * 40).tokens
+
+
+def test_a_shared_prefill_gives_each_drafter_the_hidden_states_that_it_asks_for():
+    plain = specjax.load("random:llama-tiny", dtype="float32")
+    asked = [Wanted(1, 0.0, layers) for layers in ((-1,), (1, 0))]
+    engines, rows = [taking_notes(plain, wanted) for wanted in asked], plain.encode(["abc"])
+    shared = timing.SharedPrefill(engines, rows)
+    shared.read(rows)
+    for engine in engines:
+        batches = shared.begin(engine, rows), engine.begin(rows)
+        np.testing.assert_allclose(*(one.state.drafter_state.hidden for one in batches), atol=1e-5)
 
 
 def test_one_walk_gives_each_drafters_overlap_at_each_lenience_in_the_prompts_order():
