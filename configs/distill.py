@@ -9,6 +9,7 @@ from configs.common import draft, experiment, study, task, tiny_study, training
 from configs.leviathan import FLAN, T5
 
 FLAN_BASE, T5_SMALL = FLAN + "base", T5 + "small"
+FAR_RATE = 2e-3  # For a model with much to learn in few steps.
 T5X = "gs://t5-data/pretrained_models/t5x/t5_1_1_"
 T5X_VOCABULARY = "gs://t5-data/vocabs/cc_all.32000.100extra/sentencepiece.model"
 

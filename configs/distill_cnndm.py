@@ -20,6 +20,7 @@ def _articles(split: str, max_source_tokens: int = 250) -> ConfigDict:
 
 def _cpu() -> ConfigDict:
     sizes: dict[str, Any] = {"steps": 48, "batch_size": 8, "held_out": 24, "evaluations": 4}
+    sizes["learning_rate"] = distill.FAR_RATE
     after = training(FLAN_BASE, _articles("train"), T5_SMALL, max_new_tokens=64, **sizes)
     measured = distill.for_flan(
         ["after"], _articles("test"), max_new_tokens=64, timed=20, scored=80

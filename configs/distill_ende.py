@@ -19,6 +19,7 @@ def _cpu() -> ConfigDict:
     ways = [(loss, "target") for loss in ("fkl", "rkl", "jsd", "tvd")]
     ways += [("fkl", data) for data in ("reference", "draft", "mix")]
     sizes: dict[str, Any] = {"examples": 576, "steps": 32, "max_new_tokens": 64, "evaluations": 2}
+    sizes["learning_rate"] = distill.FAR_RATE
     trainings = {
         f"{loss}_{data}": training(FLAN_BASE, taught, T5_SMALL, loss=loss, data=data, **sizes)
         for loss, data in ways

@@ -22,6 +22,7 @@ def _pair(
     measured = distill.before_and_after(
         target, small, ["after"], task("humaneval"), k=4, timed=timed, scored=164, **limit
     )
+    measured.shared_prefill = preset == "cpu"
     return experiment(NAME, preset, {"llama": measured}, SIXTEEN_CHIPS, trainings={"after": after})
 
 
@@ -31,6 +32,6 @@ def get_config(preset: str = "") -> ConfigDict:
     return pick(
         preset,
         tiny=distill.tiny(NAME, "llama", taught, task("humaneval")),
-        cpu=_pair("cpu", *smol, 96, timed=20, steps=58, held_out=48, evaluations=2),
+        cpu=_pair("cpu", *smol, 96, timed=20, steps=40, held_out=48, evaluations=4),
         tpu=_pair("tpu", llama + "1-70B", llama + "2-1B", 512, timed=164, steps=500, data="mix"),
     )

@@ -29,7 +29,9 @@ def _chain(target: str, small: str, taught: ConfigDict, **fields: Any) -> dict[s
 
 def _cpu() -> ConfigDict:
     sizes = {"max_new_tokens": 48, "steps": 40, "batch_size": 8, "held_out": 32, "evaluations": 2}
-    trainings = _chain(T5 + "base", T5 + "small", _articles("train"), **sizes)
+    trainings = _chain(
+        T5 + "base", T5 + "small", _articles("train"), learning_rate=distill.FAR_RATE, **sizes
+    )
     measured = distill.before_and_after(
         "trained/target",
         "trained/tuned",

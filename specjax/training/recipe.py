@@ -18,6 +18,7 @@ MAX_DEPTH = 16
 # These may change when an unfinished run is resumed: to end it sooner, or after it has diverged.
 ADJUSTABLE = ("steps", "minutes", "learning_rate", "clip", "evaluations", "save_minutes")
 _LEARNING_RATES = {"distill": 3e-3, "finetune": 3e-3, "medusa": 3e-2, "eagle": 3e-2}
+_GENTLE_RATE = 5e-4  # For a whole model, which a higher rate makes forget more than it learns.
 _DEPTHS = {"medusa": 4, "eagle": 3}
 
 
@@ -93,6 +94,9 @@ class Recipe:
     @property
     def peak_rate(self) -> float:
         return self.learning_rate or _LEARNING_RATES[self.method]
+
+    def for_a_whole_model(self) -> "Recipe":
+        return dataclasses.replace(self, learning_rate=self.learning_rate or _GENTLE_RATE)
 
     @property
     def depth(self) -> int:

@@ -43,6 +43,13 @@ def starting_point(
     return start.with_weights(start.config, RandomWeights(seed)) if recipe.from_scratch else start
 
 
+def keeps_all_it_knows(recipe: Recipe, start: Checkpoint, has_draft: bool) -> bool:
+    """Whether `starting_point` is a pretrained model with every layer."""
+    cut = recipe.layers or recipe.encoder_layers or (recipe.method == "distill" and not has_draft)
+    new = recipe.trains_heads or recipe.from_scratch or start.name.startswith("random:")
+    return not (cut or new)
+
+
 def with_layers(
     checkpoint: Checkpoint, layers: Sequence[int], encoder_layers: Sequence[int] = ()
 ) -> Checkpoint:

@@ -28,7 +28,7 @@ from specjax.training.folder import Folder, Trained
 from specjax.training.lessons import Lessons
 from specjax.training.loop import Loop
 from specjax.training.recipe import Recipe
-from specjax.training.starts import starting_point
+from specjax.training.starts import keeps_all_it_knows, starting_point
 from specjax.training.step import COPIES, with_weights
 from specjax.training.survey import fitted
 from specjax.training.syllabus import Reference, Syllabus, encode_references
@@ -66,6 +66,8 @@ def train(
     start = starting_point(
         recipe, opened, None if draft is None else open_checkpoint(draft), settings.seed
     )
+    if keeps_all_it_knows(recipe, start, draft is not None):
+        recipe = recipe.for_a_whole_model()
     layout = layout_for(start.config, mesh, dtype, draft_sharding)
     # With no weights yet, so that a bad row is found at once.
     engine = Engine(
