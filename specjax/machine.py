@@ -55,15 +55,19 @@ def _device_memory() -> dict[str, int]:
     return {} if jax.default_backend() == "cpu" else jax.local_devices()[0].memory_stats() or {}
 
 
+def host_memory() -> int:
+    """Bytes in all, within a container's cap."""
+    paths = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+    caps = (_read(path).strip() for path in paths)
+    return min([psutil.virtual_memory().total, *(int(cap) for cap in caps if cap.isdigit())])
+
+
 def free_memory(mesh: jax.sharding.Mesh | None = None) -> int:
     """Bytes that new arrays can take on each device. Virtual CPU devices share the host's."""
     if counters := _device_memory():
         return counters["bytes_limit"] - counters["bytes_in_use"]
     used = psutil.Process().memory_info()
-    limits = [psutil.virtual_memory().available]
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        if (cap := _read(path).strip()).isdigit():
-            limits.append(int(cap) - used.rss)
+    limits = [psutil.virtual_memory().available, host_memory() - used.rss]
     if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
         limits.append(address_space - used.vms)
     return max(0, min(limits)) // (1 if mesh is None else len(mesh.local_devices))

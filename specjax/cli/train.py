@@ -35,7 +35,7 @@ class RecipeOptions:
     batch_size: Annotated[int, whole(help="Prompts in a batch.")] = defaults.TRAINING_BATCH_SIZE
     accumulate: Annotated[int, whole(help="Batches in a step.")] = 1
     learning_rate: Annotated[
-        float, real(help="The peak, relative to a weight's size; by default, by method.")
+        float, real(help="The peak, relative to a weight's size; by default, by what is trained.")
     ] = 0.0
     warm_up: Annotated[float, real(help="The share of the run that leads up to it.")] = 0.05
     clip: Annotated[float, real(help="The gradient's greatest norm; 0 is off.")] = 1.0

@@ -7,6 +7,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
+from specjax import machine
 from specjax.checkpoints.checkpoint import declare_model
 from specjax.drafters import Borrowed, SharedIds
 from specjax.engine.meshes import partitionings
@@ -21,6 +22,8 @@ from specjax.training.recipe import Recipe
 from specjax.training.starts import reads_the_encoder
 from specjax.training.step import Stepper
 from specjax.training.students import EagleStudent, MedusaStudent, ModelStudent, Student
+
+ACTIVATION_BYTES = 200  # Roughly, that a gradient keeps of a token, for each layer and dimension.
 
 
 def layout_for(config: Any, mesh: Mesh | None, dtype: str, draft_sharding: str) -> Partitioning:
@@ -45,7 +48,7 @@ def assemble(
     temperature: float,
     native: bool = False,
 ) -> tuple[Stepper, Student]:
-    """A CPU is quickest with float32 weights, and has memory to spare; an accelerator is not."""
+    """A CPU is quickest with float32 weights, and may have memory to spare for activations."""
     assert layout.mesh is not None
     on_cpu = layout.mesh.devices.flat[0].platform == "cpu"
     dtype, multiply = "float32" if on_cpu else dtype, learning_matmul if native else matmul
@@ -60,5 +63,7 @@ def assemble(
         borrowed = Borrowed.of(target, config, plain=dtype)
         student = kind(borrowed.replace(head=borrowed.head.replace(multiply=multiply)))
     else:
-        student = ModelStudent(SharedIds(config.vocab_size, target.vocab_size), not on_cpu)
+        token_bytes = ACTIVATION_BYTES * config.width * config.layers
+        kept_tokens = machine.host_memory() // 2 // token_bytes if on_cpu else 0
+        student = ModelStudent(SharedIds(config.vocab_size, target.vocab_size), kept_tokens)
     return stepper, student

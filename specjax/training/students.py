@@ -25,12 +25,14 @@ class Student(Protocol):
 
 class ModelStudent(struct.PyTreeNode):
     ids: SharedIds
-    recompute: bool = struct.field(pytree_node=False)
+    # A gradient keeps every activation of so many tokens; for a larger batch it recomputes them.
+    kept_tokens: int = struct.field(pytree_node=False)
 
     def guesses(self, model: Transformer, lesson: Lesson) -> list[Guess]:
         prompt, output = map(self.ids.spell_prompt, (lesson.prompt, lesson.output))
         text, places = decoder_text(model, prompt, output)
-        (head_input,) = read(model, prompt, text, (-1,), self.recompute).hidden
+        recompute = prompt.ids.size + output.ids.size > self.kept_tokens
+        (head_input,) = read(model, prompt, text, (-1,), recompute).hidden
         logits = logits_of(model, rows.take(head_input, places))[..., : self.ids.target_size]
         columns = jnp.where(lesson.top_ids < logits.shape[-1], lesson.top_ids, -1)
         return [Guess(logits, columns, output.mask)]

@@ -1,5 +1,7 @@
 """Recipes, starting points and the order of the data. Nothing here takes a step."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import specjax
 from specjax import InputError, Settings, load_model
 from specjax.checkpoints import open_checkpoint
 from specjax.training import Recipe
-from specjax.training.starts import starting_point
+from specjax.training.starts import keeps_all_it_knows, starting_point
 from specjax.training.step import learning_rate
 from specjax.training.syllabus import Syllabus, encode_references
 
@@ -63,6 +65,26 @@ def test_a_draft_starts_from_chosen_layers_or_from_scratch():
     assert (len(cut.encoder), same(cut.encoder[0], target.encoder[1])) == (1, True)
     assert (len(start().blocks), len(start().encoder)) == (1, 2)
     assert not same(start(from_scratch=True).head, target.head)
+
+
+@pytest.mark.parametrize(
+    ("fields", "draft", "whole"),
+    [
+        ({}, "pretrained", True),
+        ({"method": "finetune"}, None, True),
+        ({}, None, False),
+        ({}, TARGET, False),
+        ({"layers": [0]}, "pretrained", False),
+        ({"from_scratch": True}, "pretrained", False),
+        ({"method": "eagle"}, None, False),
+    ],
+)
+def test_only_a_whole_pretrained_model_gets_the_gentle_rate(fields, draft, whole):
+    recipe = Recipe(**fields)
+    start = dataclasses.replace(open_checkpoint(TARGET), name=draft or "pretrained")
+    assert keeps_all_it_knows(recipe, start, draft is not None) == whole
+    assert recipe.for_a_whole_model().peak_rate < recipe.peak_rate
+    assert Recipe(learning_rate=0.1).for_a_whole_model().peak_rate == 0.1
 
 
 def test_each_pass_has_every_prompt_once_and_none_that_is_held_out():

@@ -32,7 +32,7 @@ def test_a_model_reads_whole_texts_as_it_decodes_them(family):
     stacked = load_model(
         name, "float32", partitioning=layout_for(model.config, None, "float32", "auto")
     )
-    student = ModelStudent(SharedIds(model.vocab_size, model.vocab_size), recompute=True)
+    student = ModelStudent(SharedIds(model.vocab_size, model.vocab_size), kept_tokens=0)
     (guess,) = jax.jit(ModelStudent.guesses)(student, stacked, Lesson.by_heart(PROMPT, OUTPUT))
     expected = decoded(model)
     np.testing.assert_allclose(guess.logits[:, :7], expected, atol=1e-4)
