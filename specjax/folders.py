@@ -8,7 +8,7 @@ from etils import epath
 
 from specjax import cluster
 from specjax.errors import InputError
-from specjax.locations import Location, as_path, is_remote, reading, write_atomically
+from specjax.locations import Location, as_folder, is_remote, reading, write_atomically
 
 Json = dict[str, Any]
 
@@ -30,7 +30,7 @@ class RunFolder:
     """Use it in a `with` block, which keeps other runs out of a local folder."""
 
     def __init__(self, location: Location) -> None:
-        self.path = as_path(location)
+        self.path = as_folder(location)
         self._lock = None if is_remote(location) else filelock.FileLock(self.path / ".lock", 0)
 
     def __enter__(self) -> Self:

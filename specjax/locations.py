@@ -26,6 +26,14 @@ def as_path(location: Location) -> epath.Path:
     return epath.Path(os.path.abspath(os.path.expanduser(location)))
 
 
+def as_folder(location: Location) -> epath.Path:
+    """For writing in. It need not exist yet."""
+    path = as_path(location)
+    if not is_remote(location) and os.path.isfile(path):
+        raise InputError(f"{path} is a file, and a folder is needed")
+    return path
+
+
 def names_in(folder: epath.Path) -> list[str]:
     """Without hidden files, or the marker with which a bucket lists an empty folder in itself."""
     names = [child.name for child in (folder.iterdir() if folder.exists() else ())]

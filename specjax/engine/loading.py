@@ -95,10 +95,16 @@ def _open_draft(name: Location | Checkpoint) -> Checkpoint:
     try:
         return open_checkpoint(name)
     except InputError as error:
-        if not isinstance(name, str) or "/" in name or name.startswith("random:"):
+        if (
+            not isinstance(name, str)
+            or "/" in name
+            or name.startswith("random:")
+            or os.path.isdir(name)
+        ):
             raise
         raise InputError(  # A bare word may be a mistyped method.
-            f"{error} A draft may also be lookup, recycle, skip or package.module:factory."
+            f"{str(error).rstrip('.')}. A draft may also be lookup, recycle, skip or "
+            "package.module:factory."
         ) from error
 
 

@@ -19,6 +19,11 @@ from specjax.training.step import Learnt
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_NAMES = ("target", "draft")  # A model may have moved: it is known by its weights.
+_DIGESTS = {
+    "prompts": "the prompts or their settings differ",
+    "weights": "the target's or the draft's weights differ",
+}
 
 
 @dataclasses.dataclass
@@ -131,11 +136,19 @@ class Folder(RunFolder):
     def _require_same_run(self, old: Json) -> None:
         ended = (self.path / INDEX).exists()
         for name in (name for name in old if old[name] != self.run.get(name)):
-            change = f"{name} was {old[name]!r} and is now {self.run.get(name)!r}"
-            change = "the prompts or their settings differ" if name == "prompts" else change
-            if ended or name not in ADJUSTABLE:
+            change = (
+                _DIGESTS.get(name) or f"{name} was {old[name]!r} and is now {self.run.get(name)!r}"
+            )
+            if name in _NAMES or (name in ADJUSTABLE and not ended):
+                logger.info("Note: %s", change)
+            elif ended:
+                role = "target" if old["method"] == "finetune" and not old["draft"] else "draft"
                 raise InputError(
-                    f"{self.path} holds {'a finished' if ended else 'another'} run ({change}); "
-                    f"give a new folder{', and this one as the draft to go on from' * ended}"
+                    f"{self.path} holds a finished run ({change}); give a new folder, and this "
+                    f"one as the {role} to go on from"
                 )
-            logger.info("Note: %s", change)
+            else:
+                raise InputError(
+                    f"{self.path} holds another run ({change}); undo that to go on with it, or "
+                    "give a new folder"
+                )

@@ -15,6 +15,7 @@ from specjax.errors import InputError
 from specjax.models import Partitioning
 from specjax.training.folder import Folder, Json, Progress
 from specjax.training.lessons import Lessons
+from specjax.training.recipe import Recipe
 from specjax.training.step import Stepper, Totals, Weights
 from specjax.training.students import Student
 
@@ -22,6 +23,14 @@ logger = logging.getLogger(__name__)
 
 PASSES = 3  # Over the prompts, when neither steps nor minutes are given.
 QUIET_SECONDS = 60
+LEAST_WARM_UP_STEPS = 5
+
+
+def _scheduled(recipe: Recipe, share: float, step: int) -> float:
+    """Compiling may take the minutes that were meant for warming up, so that has steps too."""
+    if recipe.minutes and step < LEAST_WARM_UP_STEPS:
+        return min(share, recipe.warm_up * step / LEAST_WARM_UP_STEPS)
+    return share
 
 
 @dataclasses.dataclass
@@ -51,7 +60,8 @@ class Loop:
                 )
                 lesson = self.partitioning.place(lesson, "batch")
                 pending = self.stepper.add(learnt.weights, self.student, lesson, pending)
-            learnt, pending, totals, norm = self.stepper.update(learnt, pending, np.float32(share))
+            scheduled = np.float32(_scheduled(recipe, share, progress.step))
+            learnt, pending, totals, norm = self.stepper.update(learnt, pending, scheduled)
             self._count(progress, *jax.device_get((totals, norm)))
             progress.seconds = cluster.on_leader(lambda: before + time.monotonic() - self.started)
 

@@ -58,6 +58,8 @@ def with_layers(
     changes: dict[str, Any] = {}
     for name, own in (("layers", layers), ("encoder_layers", encoder_layers)):
         count = getattr(checkpoint.config, name, 0)
+        if own and not count:
+            raise InputError(f"{checkpoint.name} has no encoder, so {name} does not apply")
         if not all(isinstance(layer, int) and 0 <= layer < count for layer in own):
             raise InputError(
                 f"{name} must be among {checkpoint.name}'s {count}, counted from 0; not {list(own)}"

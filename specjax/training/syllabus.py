@@ -78,6 +78,8 @@ def encode_references(
 
 
 def _encode(engine: Engine, row: Row, reference: Reference) -> list[int]:
+    if reference is None:
+        raise InputError("its reference is missing; in a file, that is the field `target`")
     if isinstance(reference, str) and engine.tokenizer is not None:
         start = [token for token in engine.tokenizer.encode("") if token not in row.end_tokens]
         ids = list(itertools.dropwhile(start.__contains__, engine.tokenizer.encode(reference)))

@@ -13,14 +13,16 @@ from specjax import machine
 from specjax.checkpoints import Checkpoint, load_model, open_checkpoint
 from specjax.checkpoints.checkpoint import check_dtype, declare_model, open_target
 from specjax.checkpoints.fill import bytes_per_device, checksum, panel_width
+from specjax.checkpoints.fingerprint import fingerprint
 from specjax.checkpoints.saved import ByPath, write_network
 from specjax.engine import Engine, Request, Settings
-from specjax.engine.loading import tokenizer_for
+from specjax.engine.loading import draft_name, tokenizer_for
 from specjax.engine.meshes import make_mesh
+from specjax.engine.method import Method
 from specjax.engine.programs import enable_compile_cache
 from specjax.engine.request import Prompt, as_requests, is_prompt
 from specjax.errors import InputError
-from specjax.locations import Location, as_path
+from specjax.locations import Location, as_folder
 from specjax.models import Partitioning
 from specjax.models.layers import declared_weights
 from specjax.training.assembly import assemble, layout_for, wanted_by
@@ -35,6 +37,8 @@ from specjax.training.syllabus import Reference, Syllabus, encode_references
 from specjax.training.teacher import Teacher
 
 logger = logging.getLogger(__name__)
+
+FEW_STEPS = 20
 
 
 def train(
@@ -63,9 +67,8 @@ def train(
         raise InputError("training needs a list of prompts, not one")
     mesh, opened = make_mesh(mesh), open_target(target)
     check_dtype(dtype, [opened])
-    start = starting_point(
-        recipe, opened, None if draft is None else open_checkpoint(draft), settings.seed
-    )
+    given = None if draft is None else _open_start(draft)
+    start = starting_point(recipe, opened, given, settings.seed)
     if keeps_all_it_knows(recipe, start, draft is not None):
         recipe = recipe.for_a_whole_model()
     layout = layout_for(start.config, mesh, dtype, draft_sharding)
@@ -76,11 +79,13 @@ def train(
         end_tokens=opened.end_tokens,
         batch_size=recipe.batch_size,
     )
-    syllabus = _syllabus(engine, as_requests(prompts, settings), references, recipe, settings.seed)
+    syllabus = _syllabus(engine, as_requests(prompts, settings), references, recipe, settings)
+    kept = None if cache is True or not cache else as_folder(cache)
     run = {
         "target": opened.name,
         "draft": None if draft is None else start.name,
         **dataclasses.asdict(recipe),
+        "weights": [fingerprint(one) for one in (opened, given) if one],
         "temperature": settings.temperature,
         "seed": settings.seed,
         "dtype": dtype,
@@ -90,14 +95,14 @@ def train(
     with Folder(output, run) as folder:
         if done := folder.finished():
             logger.info("%s is finished already", done.folder)
+            folder.tidy()  # In case it was killed just before that.
             return done
         enable_compile_cache()
         teacher = None
         if recipe.has_teacher(draft is not None):
             engine = engine.replace(target=load_model(opened, dtype, kernel, Partitioning(mesh)))
-            kept = folder.own_cache if cache is True else as_path(cache) if cache else None
             wanted = wanted_by(start.config, recipe, settings.temperature, opened.config.vocab_size)
-            teacher = Teacher(engine, wanted, kept)
+            teacher = Teacher(engine, wanted, folder.own_cache if cache is True else kept)
         _require_room(start, layout)
         lessons = Lessons(syllabus, teacher, recipe, layout.row_groups, opened.config.vocab_size)
         if recipe.trains_heads:
@@ -124,7 +129,25 @@ def train(
         done = folder.finished()
     folder.tidy()
     assert done is not None
+    _warn_if_wasted(done, recipe)
     return done
+
+
+def _open_start(draft: Location | Checkpoint) -> Checkpoint:
+    if (method := Method(draft_name(draft))).kind != "model" or method.copies_first:
+        raise InputError(f"the draft {method.draft!r} is a method; training starts from a model")
+    return open_checkpoint(draft)
+
+
+def _warn_if_wasted(done: Trained, recipe: Recipe) -> None:
+    first, last = done.metrics[0], done.metrics[-1]
+    if recipe.minutes and done.steps < FEW_STEPS:
+        logger.warning("Only %d steps fitted in %g minutes; allow more", done.steps, recipe.minutes)
+    elif last["held_out_loss"] > first["held_out_loss"]:
+        logger.warning(
+            "The held-out loss rose; try more prompts, or a learning rate below %g",
+            recipe.peak_rate,
+        )
 
 
 def _syllabus(
@@ -132,14 +155,20 @@ def _syllabus(
     requests: Sequence[Request],
     references: Sequence[Reference] | None,
     recipe: Recipe,
-    seed: int,
+    settings: Settings,
 ) -> Syllabus:
     rows = engine.encode(requests)
     if empty := [row.id for row in rows if not row.settings.max_new_tokens]:
         raise InputError(f"prompt {empty[0]!r}: there is nothing to learn when max_new_tokens is 0")
+    if odd := [row for row in rows if row.settings.temperature != settings.temperature]:
+        logger.warning(
+            "%d prompts, such as %r, have their own temperature. It shapes their text, but the "
+            "loss and alpha are for %g",
+            *(len(odd), odd[0].id, settings.temperature),
+        )
     given = [None] * len(rows) if references is None else references
     encoded = encode_references(engine, rows, given, needed="reference" in recipe.sources)
-    return Syllabus(rows, encoded, recipe, seed)
+    return Syllabus(rows, encoded, recipe, settings.seed)
 
 
 def _require_room(start: Checkpoint, layout: Partitioning) -> None:

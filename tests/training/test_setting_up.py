@@ -9,7 +9,9 @@ import pytest
 import specjax
 from specjax import InputError, Settings, load_model
 from specjax.checkpoints import open_checkpoint
+from specjax.checkpoints.fingerprint import fingerprint
 from specjax.training import Recipe
+from specjax.training.folder import Folder
 from specjax.training.starts import keeps_all_it_knows, starting_point
 from specjax.training.step import learning_rate
 from specjax.training.syllabus import Syllabus, encode_references
@@ -30,7 +32,9 @@ TARGET = "random:t5-tiny"
         ({"method": "eagle", "layers": [0]}, "layers does nothing for eagle"),
         ({"method": "medusa", "data": "mix"}, "writes no text"),
         ({"method": "eagle", "draft": TARGET}, "needs no draft"),
-        ({"method": "finetune"}, "prompt 0: its reference"),
+        ({"method": "finetune"}, "prompt 0: its reference is missing"),
+        ({"draft": "lookup"}, "'lookup' is a method"),
+        ({"cache": __file__}, "is a file"),
         ({"data": "reference", "references": ["a", [999]]}, "prompt 1: .* id 999"),
         ({"references": ["a"]}, "2 prompts but 1 references"),
         ({"layers": [0, 2]}, "among random:t5-tiny's 2"),
@@ -50,6 +54,19 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
     with pytest.raises(InputError, match="holds other files"):
         specjax.train(TARGET, ["a", "b"], tmp_path)
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_a_folder_knows_its_models_by_their_weights_and_not_their_names(tmp_path):
+    def claim(name, seed):
+        target = dataclasses.replace(open_checkpoint(f"{TARGET}:{seed}"), name=name)
+        run = {"target": name, "weights": [fingerprint(target)]}
+        with Folder(tmp_path, run):
+            (tmp_path / "training/checkpoints/1").mkdir(parents=True, exist_ok=True)
+
+    claim("tuned", 1)
+    claim("./tuned/", 1)
+    with pytest.raises(InputError, match="weights differ"):
+        claim("./tuned/", 2)
 
 
 def test_a_draft_starts_from_chosen_layers_or_from_scratch():

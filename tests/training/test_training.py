@@ -129,6 +129,9 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_a_checkpoint(tmp_path
     with pytest.raises(InputError, match="loss was 'fkl' and is now 'tvd'"):
         train(tmp_path / "broken", steps=8, evaluations=4, loss="tvd")
 
+    with pytest.raises(InputError, match="weights differ"):
+        train(tmp_path / "broken", steps=8, evaluations=4, draft=tiny_checkpoint("llama"))
+
     for name in ("broken", "unbroken"):
         train(tmp_path / name, steps=8, evaluations=4)
     np.testing.assert_array_equal(*(weights_in(tmp_path / name) for name in ("broken", "unbroken")))
@@ -169,6 +172,8 @@ def test_heads_know_their_target(tmp_path, caplog):
     specjax.train(
         "random:llama-tiny", prompts, tmp_path, method="medusa", minutes=0.01, settings=settings
     )
+    assert "steps fitted in 0.01 minutes" in caplog.text
+    caplog.clear()
     index = json.loads((tmp_path / "specjax.json").read_text())
     assert (index["format_version"], index["trained"]["target"]) == (1, "random:llama-tiny")
 
