@@ -3,8 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OFFLINE := $(BIN)/python tests/offline.py
+TPU_TESTS := tests/planning/test_tpu_compiler.py
 
-.PHONY: demo test test-thorough test-slow test-scaling test-full-size test-seqio lint install
+.PHONY: demo test test-thorough test-slow test-scaling test-tpu-compiler test-full-size test-seqio lint install
 
 demo: install
 	$(BIN)/specjax generate --target google-t5/t5-large --draft google-t5/t5-small --trace \
@@ -20,10 +21,13 @@ test-thorough: $(VENV)/.experiments
 test-slow: $(VENV)/.experiments
 	$(BIN)/pytest -q -m slow
 
-test-scaling: $(VENV)/.scaling
-	$(OFFLINE) $(BIN)/pytest -q -m 'scaling and not full_size'
+test-scaling: $(VENV)/.gcs
+	$(OFFLINE) $(BIN)/pytest -q -m 'scaling and not full_size' --ignore $(TPU_TESTS)
 
-test-full-size: $(VENV)/.scaling
+test-tpu-compiler: $(VENV)/.tpu
+	$(OFFLINE) $(BIN)/pytest -q -m 'scaling and not full_size' $(TPU_TESTS)
+
+test-full-size: $(VENV)/.gcs $(VENV)/.tpu
 	$(OFFLINE) $(BIN)/pytest -q -m full_size
 
 test-seqio: $(VENV)/.seqio
@@ -40,8 +44,8 @@ $(VENV)/.experiments $(VENV)/.seqio: $(VENV)/.%: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
 	@touch $@
 
-$(VENV)/.scaling: $(VENV)/.experiments
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[experiments,gcs,tpu]'
+$(VENV)/.gcs $(VENV)/.tpu: $(VENV)/.%: $(VENV)/.experiments
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[experiments,$*]'
 	@touch $@
 
 $(VENV)/.installed: pyproject.toml
