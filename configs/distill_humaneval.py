@@ -9,41 +9,46 @@ from ml_collections import ConfigDict
 
 from configs import distill
 from configs.chen import SIXTEEN_CHIPS, SMOL
-from configs.common import experiment, pick, task, training
+from configs.common import draft, experiment, pick, study, task, training
 
 NAME = "distill_humaneval"
 SHALLOW_LAYERS = 8  # Of 30.
 
 
-def _pair(
-    target: str, small: str, max_new_tokens: int, timed: int, **recipe: Any
-) -> tuple[ConfigDict, ConfigDict]:
-    """The training, and its study."""
-    limit: dict[str, Any] = {"max_new_tokens": max_new_tokens}
-    after = training(target, task("mbpp", split="train"), small, **limit, **recipe)
-    measured = distill.before_and_after(
-        target, small, ["after"], task("humaneval"), k=4, timed=timed, scored=164, **limit
-    )
-    return after, measured
+def _training(target: str, small: str, **recipe: Any) -> ConfigDict:
+    return training(target, task("mbpp", split="train"), small, **recipe)
 
 
 def _cpu() -> ConfigDict:
     """The whole draft, which has little to learn; and a shallow one, cut from it."""
-    smol = SMOL.format("360M"), SMOL.format("135M")
-    after, whole = _pair(*smol, 96, timed=16, steps=40, held_out=48, evaluations=4)
-    cut, shallow = _pair(*smol, 96, timed=16, steps=58, held_out=48, evaluations=4)
-    cut.layers = tuple(range(SHALLOW_LAYERS))
-    shallow.drafts.before.layers, shallow.drafts.after.model = SHALLOW_LAYERS, "trained/shallow"
-    shallow.drafts.before.ks = shallow.drafts.after.ks = (2,)
-    shallow.scored = 32
-    whole.shared_prefill = shallow.shared_prefill = True
-    studies, trainings = {"llama": whole, "shallow": shallow}, {"after": after, "shallow": cut}
-    return experiment(NAME, "cpu", studies, trainings=trainings)
+    target, small = SMOL.format("360M"), SMOL.format("135M")
+    taught: dict[str, Any] = {"max_new_tokens": 96, "held_out": 48, "evaluations": 4}
+    trainings = {
+        "after": _training(target, small, steps=40, **taught),
+        "shallow": _training(
+            target, small, steps=58, layers=tuple(range(SHALLOW_LAYERS)), **taught
+        ),
+    }
+    timed: dict[str, Any] = {"max_new_tokens": 96, "timed": 16, "shared_prefill": True}
+    whole = distill.before_and_after(
+        target, small, ["after"], task("humaneval"), k=4, scored=164, **timed
+    )
+    cut = {
+        "before": draft(small, (2,), layers=SHALLOW_LAYERS),
+        "after": draft("trained/shallow", (2,)),
+    }
+    shallow = study(
+        target, cut, task("humaneval"), baseline="before", unpredicted=True, scored=32, **timed
+    )
+    return experiment(NAME, "cpu", {"llama": whole, "shallow": shallow}, trainings=trainings)
 
 
 def _tpu() -> ConfigDict:
-    llama = "meta-llama/Llama-3."
-    after, measured = _pair(llama + "1-70B", llama + "2-1B", 512, timed=164, steps=500, data="mix")
+    target, small = "meta-llama/Llama-3.1-70B", "meta-llama/Llama-3.2-1B"
+    after = _training(target, small, max_new_tokens=512, steps=500, data="mix")
+    measured = distill.before_and_after(
+        target, small, ["after"], task("humaneval"), k=4, timed=164, scored=164, max_new_tokens=512
+    )
     return experiment(NAME, "tpu", {"llama": measured}, SIXTEEN_CHIPS, trainings={"after": after})
 
 

@@ -127,6 +127,7 @@ def _open_hugging_face(name: str) -> Checkpoint:
     if any(type(token) is not int for token in end_tokens):
         raise InputError(f"{name}: eos_token_id must be an id or a list of ids, not {end!r}")
 
+    @functools.cache
     def open_weights() -> tuple[Config, ReadWeight]:
         weights = StoredWeights(hub.locate(name, hub.WEIGHT_FILES, revision), config)
         return weights.config, weights

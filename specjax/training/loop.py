@@ -48,9 +48,16 @@ class Loop:
         learnt, pending = self.stepper.begin(weights)
         learnt, progress = self.folder.restore(learnt)
         self._held_out = self.lessons.held_out()
+        before = progress.seconds
+
+        def clock() -> float:
+            return cluster.on_leader(lambda: before + time.monotonic() - self.started)
+
         if not progress.metrics:
-            self._record(progress, self._evaluate(learnt.weights, progress))
-        before = saved = spoken = progress.seconds
+            figures = self._evaluate(learnt.weights, progress)
+            progress.seconds = clock()
+            self._record(progress, figures)
+        saved = spoken = progress.seconds
 
         while (share := self._share(progress)) < 1 or not progress.step:
             for index in range(recipe.accumulate):
@@ -63,7 +70,7 @@ class Loop:
             scheduled = np.float32(_scheduled(recipe, share, progress.step))
             learnt, pending, totals, norm = self.stepper.update(learnt, pending, scheduled)
             self._count(progress, *jax.device_get((totals, norm)))
-            progress.seconds = cluster.on_leader(lambda: before + time.monotonic() - self.started)
+            progress.seconds = clock()
 
             reached = min(self._share(progress), 1)
             due = reached == 1 or int(reached * recipe.evaluations) > int(

@@ -80,7 +80,7 @@ def train(
         batch_size=recipe.batch_size,
     )
     syllabus = _syllabus(engine, as_requests(prompts, settings), references, recipe, settings)
-    kept = None if cache is True or not cache else as_folder(cache)
+    elsewhere = as_folder(cache) if cache and not isinstance(cache, bool) else None
     run = {
         "target": opened.name,
         "draft": None if draft is None else start.name,
@@ -102,7 +102,7 @@ def train(
         if recipe.has_teacher(draft is not None):
             engine = engine.replace(target=load_model(opened, dtype, kernel, Partitioning(mesh)))
             wanted = wanted_by(start.config, recipe, settings.temperature, opened.config.vocab_size)
-            teacher = Teacher(engine, wanted, folder.own_cache if cache is True else kept)
+            teacher = Teacher(engine, wanted, folder.own_cache if cache is True else elsewhere)
         _require_room(start, layout)
         lessons = Lessons(syllabus, teacher, recipe, layout.row_groups, opened.config.vocab_size)
         if recipe.trains_heads:
