@@ -10,8 +10,8 @@ from experiments.plan import NGRAM_ORDERS, model_of, settings_of
 from experiments.tasks import load_configured_task, requests_of
 from experiments.trainings import Open
 from specjax import Engine, InputError
+from specjax.engine.batch import rounds_per_call
 from specjax.engine.encoding import Row
-from specjax.engine.engine import rounds_per_call
 from specjax.engine.loading import require_same_tokenizer, tokenizer_for
 from specjax.tasks import Example, Task
 

@@ -16,10 +16,10 @@ from specjax.checkpoints.checkpoint import check_dtype, declare_model, open_targ
 from specjax.core import Verifier
 from specjax.core.lossy import Simulated
 from specjax.drafters import fit_ngram
+from specjax.engine.compile_cache import enable_compile_cache
 from specjax.engine.factories import verifier_named
 from specjax.engine.loading import require_fit
 from specjax.engine.meshes import make_mesh, partitionings
-from specjax.engine.programs import enable_compile_cache
 
 
 class Models:

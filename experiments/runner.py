@@ -19,7 +19,7 @@ from experiments.results import Summary
 from experiments.trainings import opening_in, outlining, run_training
 from experiments.workdir import Json, Workdir, load, save
 from specjax import cluster
-from specjax.checkpoints.fill import panel_width
+from specjax.checkpoints.fill import runs_natively
 from specjax.kernels import describe_kernel, kernel_name
 from specjax.locations import Location, as_path, write_atomically
 
@@ -58,7 +58,7 @@ def run(config: ConfigDict, folder: Location) -> Summary:
 def _train(cell: Cell, config: ConfigDict, work: Workdir, commit: str | None) -> None:
     print(cell.name, file=sys.stderr)
     result, checkpoints = run_training(config, cell.study, work.path)
-    native = panel_width(config.kernel, config.dtype, on_mesh=bool(config.mesh)) is not None
+    native = runs_natively(config.kernel, config.dtype, on_mesh=bool(config.mesh))
     result["provenance"] = provenance(checkpoints, kernel_name(native), commit)
     cluster.on_leader(lambda: save(work.cell_file(cell.name), result))
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from specjax.checkpoints import load_model, save_model
     from specjax.core import theory
     from specjax.engine import Completion, Engine, Request, Settings, load, t5x
-    from specjax.measure import acceptance_by_rank, bench, check
+    from specjax.measure import acceptance_by_rank, bench, check, tune
     from specjax.planning import plan
     from specjax.training import train
 
@@ -40,6 +40,7 @@ __all__ = [
     "testing",
     "theory",
     "train",
+    "tune",
 ]
 
 _MODULES = {name: name for name in ("cluster", "core", "drafters", "testing")} | {
@@ -54,6 +55,7 @@ _HOMES = {
     "acceptance_by_rank": "measure",
     "bench": "measure",
     "check": "measure",
+    "tune": "measure",
 }
 
 

@@ -8,8 +8,12 @@ RECYCLE_DEPTH = 6
 # Assumed: how often the child of each rank is the accepted one. `acceptance_by_rank` measures them.
 TREE_RATES = (0.7, 0.11, 0.045, 0.025, 0.016, 0.012, 0.009, 0.007)
 RECYCLE_RATES = (0.45, 0.09, 0.045, 0.03, 0.02, 0.015, 0.012, 0.01)
+# The longest draft under k auto. Only the native kernels pay nothing for its empty places.
+AUTO_K, NATIVE_AUTO_K = 4, 8
 BATCH_SIZE = 8
+PREFIX_CACHE_MB = 1024
 MAX_NEW_TOKENS = 128
+TIMED_TOKENS = 64
 CHECK_SAMPLED_TOKENS = 2000
 TRAINING_BATCH_SIZE = 16
 TOP_LOGITS = 64

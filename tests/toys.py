@@ -120,7 +120,7 @@ def tiny(family, dtype="float32", kernel="auto"):
 
 def variant(family, **changes):
     model = dataclasses.replace(SHAPES[f"{family}-tiny"], **changes).build(jnp.float32)
-    fill(model, RandomWeights(0), None)
+    fill(model, RandomWeights(0))
     return model
 
 

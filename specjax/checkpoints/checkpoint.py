@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from specjax import cluster, machine
 from specjax.checkpoints import hub
 from specjax.checkpoints.arrays import Arrays
-from specjax.checkpoints.fill import ReadWeight, bytes_per_device, fill, panel_width
+from specjax.checkpoints.fill import ReadWeight, bytes_per_device, fill, runs_natively
 from specjax.checkpoints.hf_config import parse_config
 from specjax.checkpoints.hf_weights import StoredWeights
 from specjax.checkpoints.random_weights import RandomWeights
@@ -143,6 +143,11 @@ def check_dtype(dtype: str, checkpoints: Sequence[Checkpoint]) -> None:
         raise InputError(f"dtype must be {' or '.join(DTYPES)}, not {dtype!r}")
 
 
+def check_quantize(value: str, name: str = "quantize", also: Sequence[str] = ()) -> None:
+    if value not in (choices := (*also, "none", "int8")):
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
 def declare_model(config: Config, dtype: str, partitioning: Partitioning = UNSPLIT) -> Transformer:
     """A model with shapes and shardings but no values, to fill or to compile for."""
     model = config.build(jnp.dtype(dtype))
@@ -155,16 +160,22 @@ def load_models(
     dtype: str = "bfloat16",
     kernel: str = "auto",
     partitionings: Sequence[Partitioning] | None = None,
+    quantize: Sequence[str] | None = None,
 ) -> list[Transformer]:
-    """Checks all the checkpoints, and that together they fit in memory, before it reads any."""
+    """Checks all the checkpoints, and that together they fit in memory, before it reads any.
+
+    `quantize` has for each "none", "int8", or "auto", which is int8 with the native kernel.
+    """
     check_dtype(dtype, checkpoints)
     cluster.keep_libtpu_offline()
     layouts = partitionings or [UNSPLIT] * len(checkpoints)
     mesh = layouts[0].mesh
-    declared = [
-        declare_model(c.config, dtype, p) for c, p in zip(checkpoints, layouts, strict=True)
-    ]
-    needed, free = bytes_per_device(declared), machine.free_memory(mesh)
+    native = runs_natively(kernel, dtype, on_mesh=mesh is not None)
+    in_int8 = [q == "int8" or (q == "auto" and native) for q in quantize or ["none"] * len(layouts)]
+    needed, free = 0, machine.free_memory(mesh)
+    for checkpoint, layout, int8 in zip(checkpoints, layouts, in_int8, strict=True):
+        size = bytes_per_device(declare_model(checkpoint.config, dtype, layout))
+        needed += size // jnp.dtype(dtype).itemsize if int8 else size
     if 1.05 * needed > free:  # Leave something for caches and compiling.
         raise InputError(
             f"the {dtype} weights of {' and '.join(c.name for c in checkpoints)} take "
@@ -173,11 +184,10 @@ def load_models(
             "splits it over more memory"
         )
     opened = [checkpoint.open_weights() for checkpoint in checkpoints]
-    width = panel_width(kernel, dtype, on_mesh=mesh is not None)
     models: list[Transformer] = []
-    for (config, read), partitioning in zip(opened, layouts, strict=True):
+    for (config, read), partitioning, int8 in zip(opened, layouts, in_int8, strict=True):
         models.append(declare_model(config, dtype, partitioning))
-        fill(models[-1], read, width)
+        fill(models[-1], read, native, int8)
     return models
 
 
@@ -186,6 +196,8 @@ def load_model(
     dtype: str = "bfloat16",
     kernel: str = "auto",
     partitioning: Partitioning = UNSPLIT,
+    quantize: str = "none",
 ) -> Transformer:
-    """A model for the pure layer. `kernel` is "auto", "native" or "xla"."""
-    return load_models([open_checkpoint(name)], dtype, kernel, [partitioning])[0]
+    """A model for the pure layer. `kernel` is "auto", "native" or "xla"; int8 is lossy."""
+    check_quantize(quantize)
+    return load_models([open_checkpoint(name)], dtype, kernel, [partitioning], [quantize])[0]

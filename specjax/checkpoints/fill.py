@@ -13,8 +13,8 @@ from flax import nnx
 from specjax.checkpoints.random_weights import Index, RandomWeights
 from specjax.errors import InputError
 from specjax.kernels import build
-from specjax.kernels.matmul import pack
-from specjax.models.layers import declared_weights
+from specjax.kernels.layouts import pack, quantized
+from specjax.models.layers import Linear, declared_weights
 
 logger = logging.getLogger(__name__)
 
@@ -45,8 +45,8 @@ def _sum_of_bits(array: jax.Array) -> jax.Array:
     return bits.sum(dtype=jnp.uint32)
 
 
-def panel_width(kernel: str, dtype: str, on_mesh: bool = False) -> int | None:
-    """The width to pack weights to, or None if they stay plain for XLA."""
+def runs_natively(kernel: str, dtype: str, on_mesh: bool = False) -> bool:
+    """Whether weights are packed for the native kernel, or stay plain for XLA."""
     if kernel not in KERNELS:
         raise InputError(f"kernel must be one of {', '.join(KERNELS)}, not {kernel!r}")
     applies = dtype == "bfloat16" and jax.default_backend() == "cpu" and not on_mesh
@@ -55,44 +55,44 @@ def panel_width(kernel: str, dtype: str, on_mesh: bool = False) -> int | None:
             "the native kernel is for bfloat16 on a CPU, with no mesh; use kernel 'auto' or 'xla'"
         )
     if kernel == "xla" or not applies:
-        return None
+        return False
     try:
-        return build.load_library().panel_width
+        build.load_library()
     except build.KernelUnavailableError as error:
         if kernel == "native":
             raise InputError(f"the native kernel is unavailable: {error}") from error
         logger.warning("Using plain XLA, which is slower than the native kernel: %s", error)
-        return None
+        return False
+    return True
 
 
-def fill(model: nnx.Module, read: ReadWeight, width: int | None) -> None:
-    """Reads every weight into `model`, packing the bfloat16 matrices if `width` is given."""
+def fill(model: nnx.Module, read: ReadWeight, native: bool = False, int8: bool = False) -> None:
+    """Reads every weight into `model`. `int8` applies to those that are multiplied by."""
+    multiplied = {id(node.weight) for _, node in nnx.iter_graph(model) if isinstance(node, Linear)}
     # Largest first: its temporary copies then come while memory is still empty.
     weights = sorted(declared_weights(model).items(), key=lambda item: -weight_bytes(item[1]))
     for path, weight in weights:
-        declared = weight.get_value()
+        declared, to_int8 = weight.get_value(), int8 and id(weight) in multiplied
+        if native and declared.dtype == jnp.bfloat16:
+            axes = (*weight.logical_axes, None, None)
+            packed = pack(_read_whole(read, path, weight), to_int8)
+            weight.set_metadata(unpacked_shape=declared.shape, logical_axes=axes)
+            weight.set_value(packed)
+            continue
         paths = [path]
         if weight.logical_axes[0] == "layer":
             paths = [path.replace(".all.", f".{layer}.") for layer in range(len(declared))]
         if declared.sharding is None:
-            array = _read_whole(read, path, weight, width)
+            array = jax.device_put(np.asarray(_read_whole(read, path, weight), declared.dtype))
         elif isinstance(read, RandomWeights):
             array = read.on_devices(paths, weight)
         else:
             array = _read_shards(read, paths, weight)
-        weight.set_value(array.block_until_ready())
+        weight.set_value(jax.block_until_ready(quantized(array) if to_int8 else array))
 
 
-def _read_whole(read: ReadWeight, path: str, weight: nnx.Param, width: int | None) -> jax.Array:
-    declared = weight.get_value()
-    whole = tuple(slice(0, size) for size in declared.shape)
-    array = np.ascontiguousarray(read(path, weight, whole), declared.dtype)
-    if width is not None and array.dtype == jnp.bfloat16:
-        weight.set_metadata(
-            unpacked_shape=array.shape, logical_axes=(*weight.logical_axes, None, None)
-        )
-        array = pack(array, width)
-    return jax.device_put(array)
+def _read_whole(read: ReadWeight, path: str, weight: nnx.Param) -> np.ndarray:
+    return read(path, weight, tuple(slice(0, size) for size in weight.get_value().shape))
 
 
 def _read_shards(read: ReadWeight, paths: list[str], weight: nnx.Param) -> jax.Array:

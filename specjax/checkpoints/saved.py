@@ -26,7 +26,8 @@ from specjax.checkpoints.tokenizers import (
 )
 from specjax.errors import InputError
 from specjax.folders import read_versioned, write_versioned
-from specjax.kernels.matmul import is_packed, unpack
+from specjax.kernels import is_quantized
+from specjax.kernels.layouts import is_packed, unpack
 from specjax.locations import Location, as_path, names_in, reading
 from specjax.models import Config, GPT2Config, LlamaConfig, RopeScaling, T5Config, Transformer
 from specjax.models.heads import EagleConfig, HeadsConfig, MedusaConfig
@@ -58,6 +59,8 @@ def save_model(
             "save_model takes a model and a tokenizer that specjax has loaded, as an engine's "
             "`target` and `tokenizer` are; `engine.save(folder)` passes them for you"
         )
+    if is_quantized(model):
+        raise InputError("int8 weights are not saved; load the model without quantize to save it")
     if cluster.on_leader(lambda: (path.exists() and not path.is_dir()) or bool(names_in(path))):
         raise InputError(f"{path} is not empty; give a new folder")
     write_network(model, path, tokenizer, end_tokens)

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated
 
+from specjax import defaults
 from specjax.cli import options, terminal
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ def bench(
     model: options.ModelOptions,
     source: options.PromptOptions,
     decoding: options.DecodingOptions,
-    max_new_tokens: options.MaxNewTokens = 64,
+    max_new_tokens: options.MaxNewTokens = defaults.TIMED_TOKENS,
     batch_size: options.BatchSize = 1,
     repeats: Annotated[int, options.whole(help="Times to go through the prompts.")] = 1,
     json: options.Json = False,
@@ -52,12 +53,13 @@ def _print_report(report: "BenchReport") -> None:
     print()
     interval = report.speedup_interval
     spread = f" (95%: {interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
+    limit = "auto, up to" if report.auto else "="
     figures = {
         "speed-up, decoding": f"{report.speedup:.2f}x{spread}",
         "  predicted from pass costs": f"{report.predicted_speedup:.2f}x",
         "  predicted by Theorem 3.8": f"{report.theorem_speedup:.2f}x",
         "speed-up, with prefill": f"{report.total_speedup:.2f}x",
-        "tokens per round": f"{report.tokens_per_round:.2f} at K = {report.k}",
+        "tokens per round": f"{report.tokens_per_round:.2f} at K {limit} {report.k}",
         "drafted per round": f"{report.drafted_per_round:.2f} of at most {report.draft_size}",
         "alpha": f"{report.alpha:.3f}",
         "draft step (c)": f"{report.c:.3f} target steps",

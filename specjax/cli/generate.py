@@ -1,6 +1,8 @@
 """`specjax generate`"""
 
+import collections
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,6 +14,7 @@ from specjax.errors import InputError
 
 if TYPE_CHECKING:
     from specjax.engine import Completion
+    from specjax.engine.encoding import Row
 
 
 def generate(
@@ -20,6 +23,10 @@ def generate(
     decoding: options.DecodingOptions,
     max_new_tokens: options.MaxNewTokens = defaults.MAX_NEW_TOKENS,
     batch_size: options.BatchSize = defaults.BATCH_SIZE,
+    num_samples: Annotated[int, options.whole(help="Completions of each prompt.")] = 1,
+    prefix_cache_mb: Annotated[
+        int, options.whole(help="Memory for the starts of prompts that may come again; 0 is off.")
+    ] = defaults.PREFIX_CACHE_MB,
     logprobs: Annotated[
         bool, Option("--logprobs", help="Give each token's log-probability.")
     ] = False,
@@ -29,36 +36,44 @@ def generate(
 ) -> None:
     """Complete prompts. In a terminal, text appears as it is verified."""
     from specjax.cli import tokens
+    from specjax.engine.encoding import MAX_SAMPLES, samples_of
+    from specjax.engine.request import check_whole
 
-    requests = source.requests(decoding.settings(max_new_tokens))
+    check_whole("num_samples", num_samples, 1, MAX_SAMPLES)
+    requests = source.unread(decoding.settings(max_new_tokens))
     if not requests:
         raise InputError("give a prompt, or a file of them with --input")
-    engine = model.load(batch_size)
-    rows = engine.encode(requests)
-    if profile is not None:
-        engine.warm_up(rows)
+    engine = model.load(batch_size, prefix_cache_mb=prefix_cache_mb)
+    collections.deque(engine.rows(requests), maxlen=0)  # A bad row is found before any work.
+
+    def rows() -> "Iterator[Row]":
+        return (sample for row in engine.rows(requests) for sample in samples_of(row, num_samples))
+
     if trace and not json:
         tokens.print_legend()
 
     # Hosts must leave the loop at the same rounds, and only one may have a terminal.
     streaming = cluster.size() == 1 and sys.stdout.isatty() and not (json or trace)
+    if profile is not None:  # So that the trace has no compiling in it.
+        collections.deque(engine.replace().updates(rows(), streaming), maxlen=0)
     failed = False
     with options.profiling(profile):
-        for update in engine.updates(rows, streaming):
+        for update in engine.updates(rows(), streaming):
             if not (json or trace):
                 print(terminal.printable(update.text), end="", flush=True)
             if (completion := update.completion) is None:
                 continue
             failed |= completion.finish_reason == "error"
             if json:
-                terminal.print_json(_as_json(completion, logprobs, trace))
+                sample = {"sample": update.index % num_samples} if num_samples > 1 else {}
+                terminal.print_json(_as_json(completion, logprobs, trace) | sample)
                 continue
             if trace:
-                tokens.print_trace(engine, rows[update.index], completion)
+                tokens.print_trace(engine, update.row, completion)
             else:  # With no tokenizer, the ids are all there is to show.
                 print(*(completion.tokens if engine.tokenizer is None else ()), flush=True)
             if logprobs:
-                tokens.print_logprobs(engine, rows[update.index], completion)
+                tokens.print_logprobs(engine, update.row, completion)
     if failed:
         raise typer.Exit(1)
 

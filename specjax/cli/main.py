@@ -13,6 +13,7 @@ from specjax.cli.options import expand_option_groups
 from specjax.cli.plan import plan
 from specjax.cli.terminal import NoteHandler, printable
 from specjax.cli.train import train
+from specjax.cli.tune import tune
 from specjax.errors import InputError
 
 app = typer.Typer(
@@ -22,7 +23,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, bench, check, plan, train):
+for command in (generate, bench, check, tune, plan, train):
     app.command()(expand_option_groups(command))
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,7 +19,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def _number(kind: type, metavar: str, noun: str, *names: str, help: str) -> Any:
+def _k(text: str) -> int | str:
+    return text if text == "auto" else int(text)
+
+
+def _number(kind: Callable[[str], Any], metavar: str, noun: str, *names: str, help: str) -> Any:
     """An option whose error names the value, which Typer's own does not."""
 
     def parse(text: str) -> Any:
@@ -37,6 +41,7 @@ real = functools.partial(_number, float, "X", "a number")
 Target = Annotated[str, Option(metavar="NAME", help="A hub name, a folder or random:SHAPE[:SEED].")]
 Dtype = Annotated[str, Option(metavar="NAME", help="bfloat16 or float32.")]
 Kernel = Annotated[str, Option(metavar="NAME", help="auto, native or xla.")]
+Quantize = Annotated[str, Option(metavar="NAME", help="none, or int8 weights, which is lossy.")]
 TokenizerName = Annotated[str | None, Option(metavar="NAME", help="In place of the target's own.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 BatchSize = Annotated[int, whole(help="Prompts decoded together.")]
@@ -58,8 +63,15 @@ class PairOptions:
         ),
     ] = "none"
     k: Annotated[
-        int | None, whole("--k", help="A draft's length, or a tree's depth; by default, by method.")
-    ] = None
+        Any,
+        _number(
+            _k,
+            "N|auto",
+            "auto or a whole number",
+            "--k",
+            help="A draft's length, or a tree's depth.",
+        ),
+    ] = "auto"
     verifier: Annotated[
         str, Option(metavar="NAME", help="auto, token, block, gumbel or package.module:factory.")
     ] = "auto"
@@ -85,15 +97,19 @@ class ModelOptions(PairOptions):
     intersect_tokenizers: Annotated[
         bool, Option("--intersect-tokenizers", help="Use a draft that has another tokenizer.")
     ] = False
+    quantize: Quantize = "none"
+    draft_quantize: Annotated[
+        str, Option(metavar="NAME", help="int8, none, or auto: int8 with the native kernel.")
+    ] = "auto"
     kernel: Kernel = "auto"
     tokenizer: TokenizerName = None
 
-    def load(self, batch_size: int) -> "Engine":
+    def load(self, batch_size: int, **more: Any) -> "Engine":
         from specjax.engine import load
 
         options: dict[str, Any] = vars(self) | {"tree_rates": _numbers(self.tree_rates)}
         texts = _texts_in(file) if (file := options.pop("draft_vocab_from")) else []
-        return load(**options, draft_vocab_texts=texts, batch_size=batch_size)
+        return load(**options, draft_vocab_texts=texts, batch_size=batch_size, **more)
 
 
 def _numbers(text: str) -> list[float]:
@@ -123,14 +139,18 @@ class PromptOptions:
     ] = None
 
     def requests(self, settings: "Settings") -> "list[Request]":
+        return list(self.unread(settings))
+
+    def unread(self, settings: "Settings") -> "Iterable[Request]":
+        """Checked, and read again by each loop over it."""
         from specjax.engine.request import as_requests
-        from specjax.tasks.prompt_file import read_requests
+        from specjax.tasks.prompt_file import PromptFile
 
         if self.input is None:
             return as_requests(self.prompts or [], settings)
         if self.prompts:
             raise InputError("give prompts or --input, not both")
-        return read_requests(self.input, settings)
+        return PromptFile(self.input, settings)
 
 
 @dataclasses.dataclass

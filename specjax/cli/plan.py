@@ -29,6 +29,7 @@ def plan(
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Before JAX is imported: no chip is opened.
     from specjax import planning
 
+    model.k = None if model.k == "auto" else model.k  # No round can be timed on absent chips.
     result = planning.plan(
         **vars(model),
         topology=topology,

@@ -95,12 +95,13 @@ def run(
     state: State,
     max_rounds: jax.Array | int = 2**31 - 1,
     verifier: Verifier = verify_tokens,
+    fewest_rows: jax.Array | int = 1,
 ) -> State:
-    """Rounds until every row has finished. Leaving early and entering again changes no token."""
+    """Rounds while `fewest_rows` are running. Leaving early and entering again changes no token."""
 
     def unfinished(carry: tuple[jax.Array, State]) -> jax.Array:
         rounds, state = carry
-        return (rounds < max_rounds) & state.running.any()
+        return (rounds < max_rounds) & (state.running.sum() >= jnp.maximum(1, fewest_rows))
 
     def one_round(carry: tuple[jax.Array, State]) -> tuple[jax.Array, State]:
         rounds, state = carry
@@ -198,8 +199,10 @@ def nodes_of(state: State, draft: Draft) -> Tokens:
 def _plain_if_empty(
     target: Model, drafter: Drafter | None, state: State, draft: Draft, verifier: Verifier
 ) -> State:
-    """Ten empty places cost a CPU a tenth of a round, so with no draft in any row it takes a plain
-    step. The verifier must be coupled, or a row's token would depend on the others' drafts."""
+    """Empty places cost time too, so with no draft in any row it takes a plain step.
+
+    The verifier must be coupled, or a row's token would depend on the others' drafts.
+    """
 
     def wide(state: State) -> State:
         return _after_drafting(target, drafter, state, draft, verifier)
@@ -207,10 +210,7 @@ def _plain_if_empty(
     def plain(state: State) -> State:
         return _after_drafting(target, drafter, state, propose(target, None, state)[0], verifier)
 
-    def either(state: State) -> State:
-        return lax.cond((state.running & (draft.length > 0)).any(), wide, plain, state)
-
-    return lax.platform_dependent(state, cpu=either, default=wide)
+    return lax.cond((state.running & (draft.length > 0)).any(), wide, plain, state)
 
 
 def _check_verdict(verdict: Verdict, draft: Draft) -> None:

@@ -45,6 +45,14 @@ class Model(Protocol):
         """Keeps the first `count` [B] pending nodes (of `path`, if given) and forgets the rest."""
 
 
+class Pace(struct.PyTreeNode):
+    """How much of a draft is wanted. A drafter that takes steps can save the rest."""
+
+    most: jax.Array  # [] int32, tokens
+    # [N]: a chain goes on after its token i only if it is this likely to be accepted so far.
+    floor: jax.Array
+
+
 class Turn(struct.PyTreeNode):
     """What a drafter is given in each round."""
 
@@ -56,6 +64,7 @@ class Turn(struct.PyTreeNode):
     cache: Any  # the target's
     # The verifier draws with these same keys. Otherwise they are new in every round.
     coupled: bool = struct.field(pytree_node=False, default=False)
+    pace: Pace | None = None
 
 
 class Drafter(Protocol):

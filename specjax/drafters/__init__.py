@@ -4,6 +4,7 @@ Chains and trees are drafted from a `Predictor`: a smaller model, trained heads,
 layers skipped.
 """
 
+from specjax.drafters.auto import AutoDrafter
 from specjax.drafters.borrowed import Borrowed
 from specjax.drafters.chain import ChainDrafter
 from specjax.drafters.dynamic_tree import DynamicTreeDrafter
@@ -23,6 +24,7 @@ from specjax.drafters.trimmed import Trimmed, frequent_tokens
 from specjax.drafters.vocabularies import Intersection, SharedIds
 
 __all__ = [
+    "AutoDrafter",
     "Borrowed",
     "ChainDrafter",
     "DynamicTreeDrafter",

@@ -8,6 +8,7 @@ from flax import struct
 from jax import lax
 
 from specjax.core import Draft, History, Model, Tokens, Turn, distribution, draw
+from specjax.drafters.chances import log_chances
 from specjax.drafters.model import ModelPredictor
 from specjax.drafters.predictor import PredictorDrafter
 from specjax.drafters.vocabularies import SharedIds
@@ -25,8 +26,8 @@ class _Progress(NamedTuple):
 class ChainDrafter(PredictorDrafter):
     """Draws up to `k` tokens, under the target's own sampling settings.
 
-    A row stops once the product of the predictor's top probabilities is below `confidence`, and
-    the steps that no row takes are not run.
+    A row stops once the product of the predictor's top probabilities is below `confidence`, or
+    without one as the turn's `pace` says. The steps that no row takes are not run.
     """
 
     k: int = struct.field(pytree_node=False)
@@ -62,9 +63,13 @@ class ChainDrafter(PredictorDrafter):
             if self.confidence:
                 sure *= jax.nn.softmax(logits[:, 0]).max(-1)
                 going &= sure >= self.confidence
+            elif turn.pace is not None:
+                sure *= jnp.exp(log_chances(turn, at, logits)[:, 0].max(-1))
+                going &= ~(sure < turn.pace.floor[at])
             return _Progress(at + 1, going, sure, history, draft, state)
 
         batch = len(turn.running)
+        most = self.k if turn.pace is None else jnp.minimum(self.k, turn.pace.most)
         empty = Draft(
             jnp.zeros((batch, self.k), jnp.int32),
             jnp.zeros((batch, self.k, turn.target.vocab_size), jnp.float32),
@@ -72,7 +77,7 @@ class ChainDrafter(PredictorDrafter):
             cache=turn.cache,
         )
         done = lax.while_loop(
-            lambda so_far: (so_far.drawn < self.k) & so_far.going.any(),
+            lambda so_far: (so_far.drawn < most) & so_far.going.any(),
             draw_one,
             _Progress(jnp.int32(0), turn.running, jnp.ones(batch), turn.history, empty, state),
         )

@@ -8,13 +8,9 @@ import jax.numpy as jnp
 from flax import struct
 
 from specjax.core import Draft, Prefill, Tokens, Tree, Turn, rows, verify_gumbel
-from specjax.core.sampling import favour, standardise
+from specjax.drafters.chances import log_chances
 from specjax.drafters.levels import Frontier, block_size, grow
 from specjax.drafters.predictor import PredictorDrafter
-
-# A greedy or coupled target takes one best token, which the draft's softmax underrates.
-SHARPNESS = 1.5
-FILTERED_OUT = 30.0  # More than Gumbel noise makes up for.
 
 
 class DynamicTreeDrafter(PredictorDrafter):
@@ -44,7 +40,7 @@ class DynamicTreeDrafter(PredictorDrafter):
         # Candidates are numbered from 1, level by level; 0 is the root.
         def expand(found: tuple, level: jax.Array, logits: jax.Array) -> tuple[tuple, Frontier]:
             candidates, frontier_value, frontier_number = found
-            chance, token = rows.largest(_log_chances(turn, level, logits), fan)
+            chance, token = rows.largest(log_chances(turn, level, logits), fan)
             value = (frontier_value[..., None] + chance).reshape(batch, -1)
             value, token = jnp.where(value > floor, value, -jnp.inf), token.reshape(batch, -1)
             new = (value, token, jnp.repeat(frontier_number, fan, axis=1))
@@ -67,18 +63,6 @@ class DynamicTreeDrafter(PredictorDrafter):
         parents = jnp.argmax(rows.take(parent, kept)[..., None] == numbers[:, None], axis=-1)
         tree = Tree.from_parents(jnp.where(rows.first(length, self.size), parents, 0), self.depth)
         return Draft(rows.take(token, kept), None, length, tree, cache), state
-
-
-def _log_chances(turn: Turn, level: jax.Array, logits: jax.Array) -> jax.Array:
-    """The draft's guess at how likely the target is to take each token."""
-    temperature = turn.sampling.temperature[:, None, None]
-    sampled = (logits - logits.max(-1, keepdims=True)) / temperature
-    # What the draft's filters remove, the target's are likely to: it gets only the nodes left over.
-    sampled -= FILTERED_OUT * (standardise(logits, turn.sampling)[0] == 0)
-    if turn.coupled:
-        noise = jax.vmap(favour, (0, None))(turn.keys[:, level], logits.shape[-1])
-        sampled = SHARPNESS * (sampled + noise[:, None])
-    return jax.nn.log_softmax(jnp.where(temperature > 0, sampled, SHARPNESS * logits))
 
 
 def _best(value: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:

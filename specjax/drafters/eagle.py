@@ -104,7 +104,7 @@ class EaglePredictor(struct.PyTreeNode):
         x, view = self._inputs(tokens.ids, tokens.mask, before[:, :-1], placement)
         block, cache = self.layer.block, state.cache
         cached = block.attention.remember(
-            block.attention_norm(x), cache.layers[0], placement.first_slot, view
+            x, block.attention_norm, view, cache.layers[0], placement.first_slot
         )
         cache = cache.replace(layers=(cached,)).commit(tokens.length, None)
         return state.replace(cache=cache).with_root(rows.take(before, tokens.length))

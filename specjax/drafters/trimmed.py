@@ -11,7 +11,8 @@ from flax import struct
 from jax.typing import DTypeLike
 
 from specjax.core import Output, Prefill, Tokens, Tree
-from specjax.kernels.matmul import Multiply, matmul, select_outputs, take_rows
+from specjax.kernels.layouts import Weight, select_outputs, take_rows
+from specjax.kernels.matmul import Multiply, matmul
 from specjax.models import Transformer
 
 
@@ -33,7 +34,7 @@ class PromptHead(struct.PyTreeNode):
 class TrimmedHead(struct.PyTreeNode):
     """Its columns are the kept tokens, and then one for each token of the row's prompt."""
 
-    weight: jax.Array
+    weight: Weight
     column: jax.Array  # [V] int32: each token's output of `weight`, or -1
     kept: int = struct.field(pytree_node=False)
     multiply: Multiply = struct.field(pytree_node=False, default=matmul)
@@ -43,7 +44,7 @@ class TrimmedHead(struct.PyTreeNode):
         """Laid out like the model's head; or, for gradients, as [kept, width] of dtype `plain`."""
 
         @jax.jit
-        def select(weight: jax.Array) -> jax.Array:
+        def select(weight: Weight) -> Weight:
             arguments = (weight, jnp.asarray(tokens), model.head.inputs)
             head = take_rows(*arguments).astype(plain) if plain else select_outputs(*arguments)
             return model.partitioning.constrain(head)

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from specjax.core import Finish, Log, Origin, Prefill
+from specjax.core import Finish, Log, Origin, State
 from specjax.engine.completion import Completion, FinishReason, split_into_rounds
 from specjax.engine.encoding import Row
-from specjax.engine.packing import Shape, pack
 from specjax.engine.programs import Programs
 from specjax.engine.text import TextStream
 
+ROUNDS_PER_CALL = 16  # With nothing to watch for, the host still looks in, so that Ctrl-C works.
 _REASONS: dict[int, FinishReason] = {
     Finish.EOS: "eos",
     Finish.LENGTH: "length",
@@ -30,34 +30,40 @@ class Slot:
 
 
 class Batch:
-    """Making one reads the prompts; `advance` then runs rounds until it is `done`."""
+    """`advance` runs rounds until it is `done`. A place that has no slot holds filler."""
 
-    def __init__(
-        self,
-        programs: Programs,
-        slots: Sequence[Slot],
-        shape: Shape,
-        prefill: Prefill | None = None,
-    ) -> None:
-        self._programs, self.slots = programs, slots
-        inputs = pack([slot.row for slot in slots], shape)
-        self.state = programs.start(*inputs, max_new_tokens=shape.new_tokens, prefill=prefill)
-        self.state.finish.block_until_ready()
+    def __init__(self, programs: Programs, slots: Sequence[Slot | None], state: State) -> None:
+        self._programs, self.state = programs, state
+        self.slots = [*slots, *[None] * (len(state.finish) - len(slots))]
+        state.finish.block_until_ready()
+
+    @property
+    def running(self) -> list[Row]:
+        return [slot.row for slot in self.slots if slot and slot.completion is None]
+
+    @property
+    def free(self) -> list[int]:
+        return [place for place, slot in enumerate(self.slots) if not slot or slot.completion]
 
     @property
     def done(self) -> bool:
-        return all(slot.completion is not None for slot in self.slots)
+        return not self.running
 
     def finish(self, rounds_per_call: int) -> list[Completion]:
         while not self.done:
             self.advance(rounds_per_call)
-        return [slot.completion for slot in self.slots if slot.completion is not None]
+        return [slot.completion for slot in self.slots if slot and slot.completion]
 
-    def advance(self, max_rounds: int) -> None:
-        self.state, report = self._programs.run(self.state, max_rounds)
+    def advance(
+        self, max_rounds: int, until_one_ends: bool = False, remember: bool = True
+    ) -> dict[int, Slot]:
+        """Gives the slots that have ended now, by their places."""
+        fewest = len(self.running) if until_one_ends else 1
+        self.state, report = self._programs.run(self.state, max_rounds, fewest)
         log, finish, generated = jax.tree.map(np.array, report)
+        ended = {}
         for index, slot in enumerate(self.slots):
-            if slot.completion is not None:
+            if slot is None or slot.completion is not None:
                 continue
             tokens = log.token[index, : generated[index]].tolist()
             if _read(slot, tokens, finish[index]):
@@ -65,9 +71,14 @@ class Batch:
                 stopped = self._programs.like(self.state.finish, finish.copy())
                 self.state = self.state.replace(finish=stopped)
             if finish[index] != Finish.RUNNING:
-                slot.completion = _complete(slot, log, index, finish[index])
-        if self.done:
+                slot.completion, ended[index] = _complete(slot, log, index, finish[index]), slot
+        if remember and ended and (until_one_ends or self.done):
             self._programs.remember(self.state)
+        return ended
+
+
+def rounds_per_call(rows: Sequence[Row]) -> int:
+    return 1 if any(row.settings.stop for row in rows) else ROUNDS_PER_CALL
 
 
 def _read(slot: Slot, tokens: list[int], finish: int) -> bool:

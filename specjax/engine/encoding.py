@@ -1,13 +1,15 @@
 """Turns a request into token ids that the target is known to have room for."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from specjax.checkpoints import Tokenizer
 from specjax.core import Model
-from specjax.engine.request import Request, Settings
+from specjax.engine.request import Request, Settings, check_whole
 from specjax.errors import InputError
+
+MAX_SAMPLES = 1_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +43,13 @@ def encode(
         raise InputError(f"prompt {row_id!r}: {error}") from error
     own = settings.end_tokens
     return Row(row_id, prompt, settings, end_tokens if own is None else tuple(own))
+
+
+def samples_of(row: Row, count: int) -> Iterator[Row]:
+    """The first has the row's own seed. The others' are far from it, and so from other rows'."""
+    check_whole("num_samples", count, 1, MAX_SAMPLES)
+    seeds = ((row.settings.seed + index * 2**32) % 2**63 for index in range(count))
+    return (dataclasses.replace(row, settings=row.settings.replace(seed=seed)) for seed in seeds)
 
 
 def room_for_output(context: int, is_encoder_decoder: bool, prompt_tokens: int) -> int:

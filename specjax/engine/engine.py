@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
@@ -11,26 +10,19 @@ from specjax.checkpoints import Tokenizer, save_model
 from specjax.core import Drafter, Model, Prefill, Verifier
 from specjax.core.verifiers import best_verifier
 from specjax.engine.batch import Batch, Slot
+from specjax.engine.calibration import Prices
 from specjax.engine.completion import Completion
-from specjax.engine.encoding import Row, encode
-from specjax.engine.packing import Shape, shape_for
+from specjax.engine.encoding import Row, encode, samples_of
+from specjax.engine.packing import Shape, bucket, pack, shape_for
+from specjax.engine.prefix_cache import PrefixCache
 from specjax.engine.programs import Programs
 from specjax.engine.request import Prompt, Request, Settings, as_requests, check_whole, is_prompt
+from specjax.engine.scheduler import Scheduler, Update
 from specjax.engine.text import TextStream
 from specjax.errors import InputError
 from specjax.locations import Location
 
-logger = logging.getLogger(__name__)
-
 MAX_BATCH_SIZE = 4096
-ROUNDS_PER_CALL = 16  # With nothing to watch for, the host still looks in, so that Ctrl-C works.
-
-
-@dataclasses.dataclass(frozen=True)
-class Update:
-    index: int  # The request's place.
-    text: str  # New since its last update.
-    completion: Completion | None  # In its last update.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -43,9 +35,11 @@ class Engine:
     end_tokens: tuple[int, ...] = ()
     verifier: Verifier | None = None  # None: the one that suits the drafter best.
     batch_size: int = defaults.BATCH_SIZE
+    prefix_cache_mb: int = defaults.PREFIX_CACHE_MB  # 0 keeps nothing between prompts.
 
     def __post_init__(self) -> None:
         check_whole("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
+        check_whole("prefix_cache_mb", self.prefix_cache_mb, 0, 2**31)
 
     def replace(self, **changes: Any) -> "Engine":
         """An engine with the same weights: `replace(drafter=None)` is the plain baseline.
@@ -80,22 +74,34 @@ class Engine:
         completions = list(self.complete(requests))
         return completions[0] if single else completions
 
+    def sample(self, prompt: Prompt | Request, count: int, **settings: Any) -> list[Completion]:
+        """So many independent completions of one prompt, which is read once."""
+        [row] = self.encode(_requests([prompt], settings))
+        updates = self.updates(samples_of(row, count), streaming=False)
+        return [update.completion for update in updates if update.completion is not None]
+
     def stream(self, prompt: Prompt | Request, **settings: Any) -> Iterator[str]:
         """The text in pieces, as it is verified. Joined, they are `generate`'s text."""
         updates = self.updates(self.encode(_requests([prompt], settings)))
         return (update.text for update in updates if update.text)
 
-    def complete(self, requests: Sequence[Prompt | Request]) -> Iterator[Completion]:
-        """Completions in the requests' order, each as soon as it and those before it are done."""
-        updates = self.updates(self.encode(requests), streaming=False)
+    def complete(self, requests: Iterable[Prompt | Request]) -> Iterator[Completion]:
+        """Completions in the requests' order, each as soon as it and those before it are done.
+
+        A list is checked before any work is done. An iterator is read only as far as is needed.
+        """
+        rows = self.encode(requests) if isinstance(requests, Sequence) else self.rows(requests)
+        updates = self.updates(rows, streaming=False)
         return (update.completion for update in updates if update.completion is not None)
 
-    def encode(self, requests: Sequence[Prompt | Request]) -> list[Row]:
+    def encode(self, requests: Iterable[Prompt | Request]) -> list[Row]:
         """Checks every request, so that a bad one is found before any work is done."""
-        return [
-            encode(request, index, self.target, self.tokenizer, self.end_tokens)
-            for index, request in enumerate(as_requests(requests, Settings()))
-        ]
+        return list(self.rows(requests))
+
+    def rows(self, requests: Iterable[Prompt | Request]) -> Iterator[Row]:
+        for index, one in enumerate(requests):
+            request = one if isinstance(one, Request) else Request(one, Settings(seed=index))
+            yield encode(request, index, self.target, self.tokenizer, self.end_tokens)
 
     def batches(self, rows: Sequence[Row]) -> list[Sequence[Row]]:
         return [rows[at : at + self.batch_size] for at in range(0, len(rows), self.batch_size)]
@@ -104,7 +110,9 @@ class Engine:
         prompt = max(len(row.prompt) for row in rows)
         new_tokens = max(row.settings.max_new_tokens for row in rows)
         row_groups = self.programs.partitioning.row_groups
-        return shape_for(len(rows), prompt, new_tokens, self.batch_size, row_groups)
+        shape = shape_for(len(rows), prompt, new_tokens, self.batch_size, row_groups)
+        ends = max(len(row.end_tokens) for row in rows)
+        return shape._replace(end_tokens=max(shape.end_tokens, bucket(ends + 1) - 1))
 
     def begin(
         self, rows: Sequence[Row], shape: Shape | None = None, prefill: Prefill | None = None
@@ -113,7 +121,10 @@ class Engine:
         cluster.require_same(rows, "prompts or settings")
         shape = shape or self.shape_of(rows)
         slots = [Slot(row, self.text_stream(row)) for row in rows]
-        return Batch(self.programs, slots, shape, prefill)
+        self.prices.prepare(shape)
+        inputs = pack(rows, shape)
+        state = self.programs.start(*inputs, max_new_tokens=shape.new_tokens, prefill=prefill)
+        return Batch(self.programs, slots, self.prices.added_to(state))
 
     def text_stream(self, row: Row, stops: bool = True) -> TextStream | None:
         if self.tokenizer is None:
@@ -122,38 +133,27 @@ class Engine:
         return TextStream(self.tokenizer, row.settings.stop if stops else (), context)
 
     def warm_up(self, rows: Sequence[Row]) -> None:
-        """Compiles every program that these rows need, by running it on filler."""
+        """Compiles the programs for batches of these rows, by running them on filler."""
         for shape in sorted({self.shape_of(batch) for batch in self.batches(rows)}):
             self.begin([], shape).advance(1)
 
-    def updates(self, rows: Sequence[Row], streaming: bool = True) -> Iterator[Update]:
+    def updates(self, rows: Iterable[Row], streaming: bool = True) -> Iterator[Update]:
         """Each row's text in turn: after every round if `streaming`, or else when it is done."""
-        index = 0
-        for some in self.batches(rows):
-            batch = self.begin(some)
-            for slot in batch.slots:
-                while slot.completion is None:
-                    batch.advance(1 if streaming else rounds_per_call(some))
-                    if streaming and slot.stream is not None and slot.completion is None:
-                        yield Update(index, slot.stream.release(), None)
-                if slot.completion.finish_reason == "error":
-                    logger.error(
-                        "Prompt %r failed: the target's logits are not finite", slot.row.id
-                    )
-                text = "" if slot.stream is None else slot.stream.release()
-                yield Update(index, text, slot.completion)
-                index += 1
-            del batch  # Or its caches would stay in memory beside the next batch's.
+        return Scheduler(self, rows, streaming).updates()
+
+    @functools.cached_property
+    def prices(self) -> Prices:
+        return Prices(self.programs)
+
+    @functools.cached_property
+    def prefixes(self) -> PrefixCache:
+        return PrefixCache(self.programs.resumable, self.prefix_cache_mb * 2**20)
 
     @functools.cached_property
     def programs(self) -> Programs:
         # Plain decoding has nothing to verify, so a verifier need not handle an empty draft.
         chosen = None if self.drafter is None else self.verifier
         return Programs(self.target, self.drafter, chosen or best_verifier(self.drafter))
-
-
-def rounds_per_call(rows: Sequence[Row]) -> int:
-    return 1 if any(row.settings.stop for row in rows) else ROUNDS_PER_CALL
 
 
 def _requests(prompts: Sequence[Prompt | Request], settings: Mapping[str, Any]) -> list[Request]:

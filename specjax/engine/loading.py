@@ -1,21 +1,24 @@
 """Makes an engine from names."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from jax.sharding import Mesh
 
 from specjax import defaults
 from specjax.checkpoints import Checkpoint, Tokenizer, load_models, open_checkpoint
-from specjax.checkpoints.checkpoint import check_dtype, open_target
+from specjax.checkpoints.checkpoint import check_dtype, check_quantize, open_target
 from specjax.checkpoints.tokenizers import first_difference, load_tokenizer
 from specjax.core import Verifier
+from specjax.core.loop import is_coupled
+from specjax.engine.compile_cache import enable_compile_cache
 from specjax.engine.engine import MAX_BATCH_SIZE, Engine
 from specjax.engine.factories import verifier_named
 from specjax.engine.meshes import make_mesh, partitionings
-from specjax.engine.method import Method
-from specjax.engine.programs import enable_compile_cache
+from specjax.engine.method import MAX_K, Method
 from specjax.engine.request import check_whole
 from specjax.errors import InputError
 from specjax.locations import Location
@@ -24,12 +27,14 @@ from specjax.models.heads import HeadsConfig
 
 logger = logging.getLogger(__name__)
 
+Named = Location | Checkpoint
+
 
 def load(
     target: Location | Checkpoint,
     draft: Location | Checkpoint | None = None,
     *,
-    k: int | None = None,
+    k: int | str | None = "auto",
     tree: int = 0,
     tree_shape: str = "dynamic",
     tree_rates: Sequence[float] = (),
@@ -44,40 +49,127 @@ def load(
     kernel: str = "auto",
     mesh: str | Mesh | None = None,
     draft_sharding: str = "auto",
+    quantize: str = "none",
+    draft_quantize: str = "auto",
+    prefix_cache_mb: int = defaults.PREFIX_CACHE_MB,
 ) -> Engine:
     """Loads a target and a draft, each a hub name, a folder or `random:SHAPE[:SEED]`.
 
     `draft` may name another method instead; docs/methods.md has those, and the options from `k` to
     `verifier`. With no draft, or `k` = 0, decoding is plain. `tokenizer` replaces the target's own.
     `mesh` is such as "data=2,model=4"; on it, a draft is "replicated", "split", or "auto" by size.
+    `quantize="int8"` is lossy. An int8 draft, which "auto" gives with the native kernel, is not.
     """
-    shaping = (k, tree, tree_shape, tuple(tree_rates), confidence, draft_vocab)
-    method = Method(draft_name(draft), *shaping, intersect_tokenizers)
+    rule = verifier_named(verifier)
+    method = method_for(
+        draft,
+        k,
+        rule,
+        tree=tree,
+        tree_shape=tree_shape,
+        tree_rates=tuple(tree_rates),
+        confidence=confidence,
+        draft_vocab=draft_vocab,
+        intersect_tokenizers=intersect_tokenizers,
+    )
     if draft_vocab_texts and not draft_vocab:
         raise InputError("--draft-vocab-from (draft_vocab_texts) is idle without a draft_vocab")
-    check_whole("batch_size", batch_size, 1, MAX_BATCH_SIZE)
-    rule, mesh = verifier_named(verifier), make_mesh(mesh)
-    method.check_verifier(rule)
-    enable_compile_cache()
+    check_whole("prefix_cache_mb", prefix_cache_mb, 0, 2**31)
+    loaded = Loaded.of(
+        target,
+        [(draft, method)],
+        dtype=dtype,
+        kernel=kernel,
+        quantize=quantize,
+        draft_quantize=draft_quantize,
+        tokenizer=tokenizer,
+        mesh=mesh,
+        draft_sharding=draft_sharding,
+        batch_size=batch_size,
+    )
+    engine = loaded.engine(method, draft_vocab_texts)
+    return engine.replace(verifier=rule, prefix_cache_mb=prefix_cache_mb)
 
-    checkpoints = [open_target(target)]
-    named = method.source if isinstance(draft, str) else draft
-    if method.kind == "model" and named is not None and named != target:  # Never load one twice.
-        checkpoints.append(_open_draft(named))
-        require_fit(*checkpoints)
-        # A random model's byte tokenizer is only a stand-in for the one that is named.
-        stand_in = tokenizer is not None and any(c.name.startswith("random:") for c in checkpoints)
-        if not (stand_in or intersect_tokenizers):
-            require_same_tokenizer(*checkpoints)
-    text = tokenizer_for(checkpoints[0], tokenizer)
-    needed = checkpoints[:1] if k == 0 else checkpoints
-    check_dtype(dtype, needed)
-    layouts = partitionings(mesh, [c.config for c in needed], dtype, draft_sharding)
-    models = load_models(needed, dtype, kernel, layouts)
 
-    own_text = checkpoints[-1].open_tokenizer() if intersect_tokenizers else None
-    drafter = method.drafter(models[0], text, models[-1], own_text, draft_vocab_texts)
-    return Engine(models[0], drafter, text, checkpoints[0].end_tokens, rule, batch_size)
+def method_for(
+    draft: Named | None, k: int | str | None, verifier: Verifier | None = None, **shaping: Any
+) -> Method:
+    if isinstance(k, str) and k != "auto":
+        raise InputError(f"k must be auto or a whole number from 0 to {MAX_K}, not {k!r}")
+    auto = k == "auto" and (verifier is None or is_coupled(verifier))
+    method = Method(draft_name(draft), None if isinstance(k, str) else k, auto=auto, **shaping)
+    method.check_verifier(verifier)
+    if k == "auto" and not auto and method.kind not in ("none", "factory"):
+        logger.info("K stays fixed, as with this verifier a seed's text would depend on it")
+    return method
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    """A target, and the models that some methods draft from. None is loaded twice."""
+
+    plain: Engine
+    drafts: dict[str, tuple[Checkpoint, Any]]  # By the method's `source`.
+
+    @classmethod
+    def of(
+        cls,
+        target: Named,
+        methods: Sequence[tuple[Named | None, Method]],
+        *,
+        dtype: str,
+        kernel: str,
+        quantize: str,
+        tokenizer: Location | None,
+        mesh: str | Mesh | None,
+        batch_size: int,
+        draft_quantize: str = "auto",
+        draft_sharding: str = "auto",
+    ) -> "Loaded":
+        """Each method comes with the draft as it was given."""
+        check_whole("batch_size", batch_size, 1, MAX_BATCH_SIZE)
+        check_quantize(quantize)
+        check_quantize(draft_quantize, "draft_quantize", ["auto"])
+        mesh = make_mesh(mesh)
+        enable_compile_cache()
+
+        opened, own, selves = open_target(target), dict[str, Checkpoint](), []
+        for draft, method in methods:
+            named = method.source if isinstance(draft, str) else draft
+            if method.kind != "model" or named is None:
+                continue
+            if named == target:
+                selves.append(method.source)
+                continue
+            checkpoint = _open_draft(named)
+            require_fit(opened, checkpoint)
+            # A random model's byte tokenizer is only a stand-in for the one that is named.
+            random = any(one.name.startswith("random:") for one in (opened, checkpoint))
+            if not ((random and tokenizer is not None) or method.intersect_tokenizers):
+                require_same_tokenizer(opened, checkpoint)
+            if method.k != 0:
+                own[method.source] = checkpoint
+        text, needed = tokenizer_for(opened, tokenizer), [opened, *own.values()]
+        check_dtype(dtype, needed)
+        layouts = partitionings(mesh, [one.config for one in needed], dtype, draft_sharding)
+        roundings = [quantize, *[draft_quantize] * len(own)]
+        first, *others = zip(
+            needed, load_models(needed, dtype, kernel, layouts, roundings), strict=True
+        )
+        if quantize != "none":
+            logger.warning("An int8 target is lossy: outputs follow it, not the original weights")
+        plain = Engine(first[1], None, text, opened.end_tokens, batch_size=batch_size)
+        return cls(plain, dict.fromkeys(selves, first) | dict(zip(own, others, strict=True)))
+
+    def model_for(self, method: Method) -> Any:
+        return self.drafts[method.source][1]
+
+    def engine(self, method: Method, counted_texts: Sequence[str] = ()) -> Engine:
+        checkpoint, model = self.drafts.get(method.source, (None, None))
+        theirs = checkpoint.open_tokenizer() if checkpoint and method.intersect_tokenizers else None
+        plain = self.plain
+        drafter = method.drafter(plain.target, plain.tokenizer, model, theirs, counted_texts)
+        return plain.replace(drafter=drafter)
 
 
 def draft_name(draft: Location | Checkpoint | None) -> str:

@@ -38,13 +38,14 @@ class Method:
     """Checks the options when it is made, which is before anything is loaded."""
 
     draft: str = "none"
-    k: int | None = None
+    k: int | None = None  # None: the default for the method.
     tree: int = 0
     tree_shape: str = "dynamic"
     tree_rates: Sequence[float] = ()
     confidence: float = 0.0
     draft_vocab: int = 0
     intersect_tokenizers: bool = False
+    auto: bool = False  # Each round, only as much of the draft as pays.
 
     def __post_init__(self) -> None:
         if self.k is not None:
@@ -101,6 +102,20 @@ class Method:
         """`model` is the one that `source` names. `counted_texts` choose the `draft_vocab`."""
         if self.kind == "none" or self.k == 0:
             return None
+        given = (target, tokenizer, model, model_tokenizer, counted_texts)
+        if self.auto and self.kind != "factory":
+            longest = dataclasses.replace(self, k=self.k or self._auto_depth(target, model))
+            return drafters.AutoDrafter.of(longest._whole(*given))
+        return self._whole(*given)
+
+    def _whole(
+        self,
+        target: Model,
+        tokenizer: Tokenizer | None,
+        model: Model | Heads | None,
+        model_tokenizer: Tokenizer | None,
+        counted_texts: Iterable[str],
+    ) -> Drafter:
         if self.kind == "lookup":
             return drafters.LookupDrafter(self.k or defaults.LOOKUP_K)
         drafter: Drafter
@@ -121,7 +136,8 @@ class Method:
             assert model is not None
             vocabulary = self._vocabulary(target, tokenizer, model, model_tokenizer)
             model = self._trimmed(model, model_tokenizer or tokenizer, counted_texts)
-            behind = CATCH_UP_SLOTS if self.copies_first else 4 * self.intersect_tokenizers
+            rests = self.copies_first or self.auto
+            behind = CATCH_UP_SLOTS if rests else 4 * self.intersect_tokenizers
             slots = max(behind, self._depth + 1 if self.tree else 2)
             drafter = self._grown(drafters.ModelPredictor(model, vocabulary, slots))
         if not self.copies_first:
@@ -132,6 +148,13 @@ class Method:
     @property
     def _depth(self) -> int:
         return min(self.k or defaults.TREE_DEPTH, self.tree) if self.tree else self.k or defaults.K
+
+    def _auto_depth(self, target: Model, model: Model | Heads | None) -> int | None:
+        """For a chain; anything else keeps its own."""
+        if self.tree or self.kind in ("lookup", "recycle"):
+            return None
+        depth = defaults.NATIVE_AUTO_K if getattr(target, "is_native", False) else defaults.AUTO_K
+        return min(depth, model.config.depth) if isinstance(model, Medusa) else depth
 
     def _refuse_idle_options(self) -> None:
         grown = self.kind in ("model", "skip")

@@ -13,6 +13,7 @@ from specjax.engine.request import Settings
 
 SHORTEST_PROMPT_BUCKET = 64
 SHORTEST_OUTPUT_BUCKET = 128
+FEWEST_END_TOKENS = 7  # Which `Stopping.of` pads to 8.
 _FILLER = Row("", [], Settings(max_new_tokens=0), ())
 
 
@@ -20,6 +21,7 @@ class Shape(NamedTuple):
     batch: int
     prompt: int
     new_tokens: int
+    end_tokens: int = FEWEST_END_TOKENS
 
 
 def bucket(size: int, smallest: int = 1) -> int:
@@ -45,9 +47,10 @@ def pack(rows: Sequence[Row], shape: Shape) -> tuple[Tokens, np.ndarray, Samplin
 
     halves = np.array([divmod(int(row.settings.seed), 2**32) for row in rows], np.uint32)
     sampling = {field.name: column(field.name) for field in dataclasses.fields(Sampling)}
+    ends = [[*row.end_tokens, *[-1] * (shape.end_tokens - len(row.end_tokens))] for row in rows]
     return (
         Tokens.of([row.prompt for row in rows], shape.prompt),
         halves,  # As in random.key(seed).
         Sampling.of(shape.batch, **sampling),
-        Stopping.of(shape.batch, column("max_new_tokens"), [row.end_tokens for row in rows]),
+        Stopping.of(shape.batch, column("max_new_tokens"), ends),
     )

@@ -24,7 +24,8 @@ logger = logging.getLogger(__name__)
 SOURCES = Path(__file__).parent / "native"
 FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-pthread", "-shared", "-fPIC", "-w")
 KERNELS = (
-    "Matmul",
+    "Project",
+    "Normalise",
     "Rows",
     "Attend",
     "Store",
@@ -118,7 +119,10 @@ def load_library() -> Library:
         raise KernelUnavailableError(str(error)) from error
     handle.SpecjaxStart(threads)
     handle.SpecjaxInstructionSet.restype = ctypes.c_char_p
-    handle.SpecjaxReadMemory.argtypes = [ctypes.c_void_p, ctypes.c_int64, ctypes.c_int]
+    pointer, size, flag = ctypes.c_void_p, ctypes.c_int64, ctypes.c_bool
+    handle.SpecjaxReadMemory.argtypes = [pointer, size, ctypes.c_int]
+    handle.SpecjaxColumnWords.argtypes = [size, flag]
+    handle.SpecjaxPack.argtypes = [pointer, flag, size, size, pointer, pointer]
     for name in (f"Specjax{kernel}" for kernel in KERNELS):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handle[name]), platform="cpu")
     instruction_set = handle.SpecjaxInstructionSet().decode()

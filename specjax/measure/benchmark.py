@@ -44,11 +44,12 @@ def bench(
         logger.info("Scoring the draft on the target's text")
         texts = [completion.tokens for completion in plain.completions[: len(rows)]]
         alpha = min(1.0, float(joined(replay(engine, rows, texts)).overlap.mean()))
+    k = min(comparison.k, comparison.drafted_per_round) if comparison.auto else comparison.k
     mesh = engine.programs.partitioning.mesh
     return BenchReport(
         **vars(comparison),
         alpha=alpha,
-        theorem_speedup=float(theory.speedup(alpha, comparison.k, comparison.c or 0)),
+        theorem_speedup=float(theory.speedup(alpha, k, comparison.c or 0)),
         peak_memory_bytes=peak_memory,
         kernel=describe_kernel(engine.target),
         hardware=machine.describe_hardware(),

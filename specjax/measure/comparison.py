@@ -2,10 +2,12 @@
 
 import dataclasses
 import logging
+import statistics
 from collections.abc import Callable, Sequence
 
 from specjax.core import theory
 from specjax.core.protocols import depth_of
+from specjax.drafters.auto import AutoDrafter, without_auto
 from specjax.engine import Completion, Engine
 from specjax.engine.encoding import Row
 from specjax.errors import InputError
@@ -31,12 +33,13 @@ class Comparison:
     speedup_interval: Interval | None  # 95%, over batches.
     total_speedup: float  # With prefill.
     tokens_per_round: float
-    # These three are None if no prediction was asked for. It prices every draft at its full size.
+    # These three are None if no prediction was asked for. It prices a fixed K at its full size.
     c: float | None
     verify_cost: float | None
     predicted_speedup: float | None  # tokens_per_round / (k c + verify_cost), by Run.running
     identical: float  # The share of prompts; sampled outputs agree only in distribution.
     k: int  # The draft's depth.
+    auto: bool  # Whether each round chose its own size, up to that.
     draft_size: int  # The most tokens in it.
     drafted_per_round: float
     batch_size: int
@@ -81,7 +84,11 @@ def compare(
     compile_s = [timing.time_warm_up(engine, rows, shared) for engine in everyone]
     # One row always runs. In a larger batch, how many do is known only afterwards.
     alone = predict and len(batches[0]) == 1
-    timers = [PassTimer(e, batches[0], (1, 1)) if alone and e.drafter else None for e in engines]
+    fixed = [e.drafter is not None and not isinstance(e.drafter, AutoDrafter) for e in engines]
+    timers = [
+        PassTimer(engine, batches[0], (1, 1)) if alone and is_fixed else None
+        for engine, is_fixed in zip(engines, fixed, strict=True)
+    ]
 
     def after_batch() -> None:
         for timer in filter(None, timers):
@@ -94,7 +101,9 @@ def compare(
         if engine.drafter is None:
             return PassCosts(0.0, 1.0)
         if timer is None:
-            timer = PassTimer(engine, batches[0], (round(plain.running), round(run.running)))
+            running = (round(plain.running), round(run.running))
+            whole = engine.replace(drafter=without_auto(engine.drafter))
+            timer = PassTimer(whole, batches[0], running, round(_sizes(engine, run)[1]))
             timer.sample(PASS_SAMPLES)
         return timer.costs()
 
@@ -103,6 +112,8 @@ def compare(
     for repeat in range(repeats):
         # Copies, so that a drafter that remembers never meets a prompt that it has learnt from.
         copies = [e.replace() if hasattr(e.drafter, "remember") else e for e in everyone]
+        for copy in set(copies) - set(everyone):
+            timing.time_warm_up(copy, rows, shared)
         timed = timing.time_in_turns(copies, batches, after_batch, repeat * len(batches), shared)
         timings = [old + new for old, new in zip(timings, timed, strict=True)]
     plain, *runs = map(Run, timings, compile_s)
@@ -114,6 +125,18 @@ def compare(
     ]
 
 
+def _sizes(engine: Engine, run: Run) -> tuple[float, float]:
+    """The draft steps and the drafted tokens that a round is priced at; under auto, their means."""
+    if engine.drafter is None:
+        return 0, 0
+    depth = depth_of(engine.drafter)
+    if not isinstance(engine.drafter, AutoDrafter):
+        return depth, engine.drafter.size
+    drafts = [one.drafted for completion in run.completions for one in completion.by_round]
+    steps = [min(depth, drafted) for drafted in drafts]
+    return statistics.fmean(steps), statistics.fmean(drafts)
+
+
 def _comparison(
     plain: Run, run: Run, engine: Engine, costs: PassCosts | None, prompts: int
 ) -> Comparison:
@@ -121,7 +144,7 @@ def _comparison(
     k, rounds = depth_of(engine.drafter), sum(completion.rounds for completion in outputs)
     tokens_per_round, predicted = fast.tokens / rounds, None
     if costs is not None:
-        round_cost = float(theory.round_cost(k, costs.c, costs.verify_cost))
+        round_cost = float(theory.round_cost(_sizes(engine, run)[0], costs.c, costs.verify_cost))
         predicted = tokens_per_round * run.running / plain.running / round_cost
     same = [a.tokens == b.tokens for a, b in zip(plain.completions, outputs, strict=True)]
     return Comparison(
@@ -136,6 +159,7 @@ def _comparison(
         predicted_speedup=predicted,
         identical=sum(same) / len(same),
         k=k,
+        auto=isinstance(engine.drafter, AutoDrafter),
         draft_size=0 if engine.drafter is None else engine.drafter.size,
         drafted_per_round=sum(completion.drafted for completion in outputs) / rounds,
         batch_size=len(run.timings[0].completions),

@@ -40,8 +40,12 @@ def _step(target: Model, drafter: Drafter, state: State) -> tuple[State, Any]:
     return _score(target, state, 1)
 
 
-def _verify(target: Model, drafter: Drafter, state: State) -> tuple[State, Any]:
-    return _score(target, state, drafter.size + 1)
+@functools.cache
+def _verifying(drafted: int | None) -> Pass:
+    def verify(target: Model, drafter: Drafter, state: State) -> tuple[State, Any]:
+        return _score(target, state, 1 + (drafter.size if drafted is None else drafted))
+
+    return verify
 
 
 @functools.lru_cache(maxsize=32)
@@ -57,17 +61,27 @@ class PassTimer:
     """Times the passes just after the prompts in `rows`. Call `sample` between other timings.
 
     On a CPU a finished row costs nothing, so `running` says how many rows take part in a plain
-    step and in a speculative round.
+    step and in a speculative round. `drafted` is the size to verify, if not the full one.
     """
 
-    def __init__(self, engine: Engine, rows: Sequence[Row], running: tuple[int, int]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        rows: Sequence[Row],
+        running: tuple[int, int],
+        drafted: int | None = None,
+    ) -> None:
         assert engine.drafter is not None
         self._k = depth_of(engine.drafter)
         self._weights, structure = engine.programs.weights, engine.programs.structure
         plain, speculative = running
         self._passes = [
             (_jit(structure, one_pass), count)
-            for one_pass, count in [(_step, plain), (_draft, speculative), (_verify, speculative)]
+            for one_pass, count in [
+                (_step, plain),
+                (_draft, speculative),
+                (_verifying(drafted), speculative),
+            ]
         ]
         shape = engine.shape_of(rows)
         self._states = {n: engine.begin(rows[:n], shape).state for n in sorted({*running})}

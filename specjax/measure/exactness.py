@@ -17,6 +17,7 @@ import numpy as np
 from scipy import stats
 
 from specjax import defaults
+from specjax.drafters import AutoDrafter
 from specjax.engine import Completion, Engine, Request, Settings
 from specjax.engine.request import Prompt, check_whole
 from specjax.errors import InputError
@@ -70,6 +71,8 @@ def check(
     """Tests greedy decoding, and sampling at each prompt's temperature (1 if that is 0)."""
     check_whole("sampled_tokens", sampled_tokens, 1, 10**7)
     requests = requests_or_samples(engine, prompts, Settings().replace(**settings))
+    if isinstance(engine.drafter, AutoDrafter):  # It might draft nothing, and so test nothing.
+        engine = engine.replace(drafter=engine.drafter.inner, verifier=engine.programs.verifier)
     greedy = _check_greedy(engine, [request.replace(temperature=0.0) for request in requests])
     sampling = _check_sampling(engine, requests, sampled_tokens)
     return CheckReport(greedy.passed and sampling.passed, greedy, sampling)
@@ -90,7 +93,7 @@ def _tolerance(engine: Engine, scores: Scores, completions: Sequence[Completion]
     """
     logged = np.concatenate([completion.logprobs for completion in completions])
     drift = np.nanmax(np.abs(logged - np.asarray(scores.logprob)), initial=0)
-    halved = any(leaf.dtype == jnp.bfloat16 for leaf in jax.tree.leaves(engine.target))
+    halved = any(leaf.dtype in (jnp.bfloat16, jnp.int8) for leaf in jax.tree.leaves(engine.target))
     size = np.abs(np.asarray(scores.top_logit)).max(initial=1)
     ceiling = size * (BFLOAT16_CEILING if halved else FLOAT32_CEILING)
     return float(min(4 * drift + 1e-5, ceiling))

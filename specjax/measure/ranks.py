@@ -9,8 +9,9 @@ from flax import struct
 
 from specjax.core import Draft, Outcome, Prefill, Tokens, Turn
 from specjax.drafters import FixedTreeDrafter, RecycleDrafter, TreeShape
+from specjax.drafters.auto import without_auto
 from specjax.engine import Engine, Request, Settings
-from specjax.engine.engine import rounds_per_call
+from specjax.engine.batch import rounds_per_call
 from specjax.engine.request import Prompt, check_whole
 from specjax.errors import InputError
 from specjax.measure.requests import requests_or_samples
@@ -47,7 +48,7 @@ def acceptance_by_rank(
 ) -> list[float]:
     """For `tree_rates`. It decodes with trees of one level, from the engine's own draft."""
     check_whole("ranks", ranks, 1, 64)
-    drafter: Any = engine.replace().drafter
+    drafter: Any = without_auto(engine.replace().drafter)
     shape = TreeShape((0,) * ranks)
     if isinstance(drafter, RecycleDrafter) and ranks <= drafter.table.shape[1]:
         fan: Any = drafter.replace(shape=shape)

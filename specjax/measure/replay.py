@@ -27,6 +27,7 @@ from specjax.core import (
 )
 from specjax.core.sampling import penalise
 from specjax.drafters import ChainDrafter, ModelPredictor
+from specjax.drafters.auto import without_auto
 from specjax.engine import Engine
 from specjax.engine.encoding import Row
 from specjax.engine.packing import Shape
@@ -53,7 +54,7 @@ def replay(
     engine: Engine, prompts: Sequence[Row], outputs: Sequence[Sequence[int]]
 ) -> list[Scores]:
     """Scores for each output, as NumPy arrays over its tokens."""
-    drafters = [] if engine.drafter is None else [engine.drafter]
+    drafters = [] if engine.drafter is None else [without_auto(engine.drafter)]
     return _walk(engine, drafters, prompts, outputs, jax.tree_util.Partial(_scores), lambda _: None)
 
 

@@ -12,9 +12,12 @@ logger = logging.getLogger(__name__)
 
 
 def requests_or_samples(
-    engine: Engine, prompts: Sequence[Prompt | Request] | None, settings: Settings
+    engine: Engine,
+    prompts: Sequence[Prompt | Request] | None,
+    settings: Settings,
+    alone_is_odd: bool = True,
 ) -> list[Request]:
-    if engine.drafter is None:
+    if engine.drafter is None and alone_is_odd:
         logger.warning("There is no draft, so plain decoding is compared with itself")
     if not prompts and engine.tokenizer is None:
         raise InputError("the built-in prompts need a tokenizer; name one, or give token ids")

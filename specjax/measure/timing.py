@@ -8,9 +8,8 @@ import numpy as np
 
 from specjax.core.loop import hidden_layers_of, room_for
 from specjax.engine import Completion, Engine
-from specjax.engine.batch import Batch
+from specjax.engine.batch import Batch, rounds_per_call
 from specjax.engine.encoding import Row
-from specjax.engine.engine import rounds_per_call
 from specjax.engine.packing import pack
 from specjax.intervals import Interval, bootstrap
 

@@ -1,18 +1,20 @@
 """The attention layer that all families share."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from flax import nnx, struct
+from jax import lax
 from jax.typing import DTypeLike
 
-from specjax.kernels.attention import native_attention, xla_attention
-from specjax.kernels.matmul import is_packed
+from specjax.kernels.attention import blockwise_attention, native_attention, xla_attention
+from specjax.kernels.layouts import is_packed
 from specjax.kernels.store import KeysValues, as_cache, native_store, xla_store
-from specjax.models.layers import Linear
+from specjax.models.layers import Linear, Norm
 from specjax.models.partitioning import UNSPLIT, Partitioning
-from specjax.models.positions import rotate
+from specjax.models.projection import Projection
 
 
 class View(struct.PyTreeNode):
@@ -56,33 +58,75 @@ class Attention(nnx.Module):
         axes = ("layer", "batch", "kv_heads")[5 - cached[0].ndim :]
         return self.partitioning.constrain(cached, *axes)
 
-    def remember(
+    def __call__(
         self,
         x: jax.Array,
+        norm: Norm,
+        view: View,
+        cached: KeysValues | None = None,
+        first_slot: jax.Array | None = None,
+        layer: jax.Array | None = None,
+    ) -> tuple[jax.Array, KeysValues | None]:
+        """x [B, N, width], plus its self-attention; and the cache with x written from `first_slot`.
+
+        A whole text needs no cache. With `layer`, `cached` is all layers', written in place.
+        """
+        linears = (self.query, self.key, self.value)
+        queries, *new = Projection(linears, norm, view.rotation, gain=self.scale)(x)
+        if cached is None or first_slot is None:
+            return self._attend(x, queries, self._as_cache(new), view), None
+        cached = self._stored(cached, new, first_slot, layer)
+        if layer is None:
+            return self._attend(x, queries, cached, view, partly_filled=True), cached
+        keys, values = (lax.dynamic_index_in_dim(one, layer, keepdims=False) for one in cached)
+        return self._attend(x, queries, (keys, values), view), cached
+
+    def across(self, x: jax.Array, norm: Norm, source: KeysValues, view: View) -> jax.Array:
+        """x, plus its attention to another text."""
+        return self._attend(x, Projection((self.query,), norm, gain=self.scale)(x)[0], source, view)
+
+    def remember(
+        self, x: jax.Array, norm: Norm, view: View, cached: KeysValues, first_slot: jax.Array
+    ) -> KeysValues:
+        """Only the cache that a call would give."""
+        new = Projection((self.key, self.value), norm, view.rotation)(x)
+        return self._stored(cached, new, first_slot)
+
+    def remember_source(self, encoded: jax.Array) -> KeysValues:
+        return self._as_cache(Projection((self.key, self.value))(encoded))
+
+    def _attend(
+        self,
+        x: jax.Array,
+        queries: jax.Array,
         cached: KeysValues,
+        view: View,
+        partly_filled: bool = False,
+    ) -> jax.Array:
+        in_xla = blockwise_attention if partly_filled else xla_attention
+        attend = native_attention if self._native else in_xla
+        mixed = attend(self._heads(queries), *cached, view.mask, view.bias)
+        output = Projection((self.output,), residual=x, partitioning=self.partitioning)
+        return output(mixed.reshape(queries.shape))[0]
+
+    def _stored(
+        self,
+        cached: KeysValues,
+        new: Sequence[jax.Array],
         first_slot: jax.Array,
-        view: View | None = None,
         layer: jax.Array | None = None,
     ) -> KeysValues:
-        """Writes the keys and values of `x` [B, N, width] from `first_slot` [B] on."""
-        new = self._heads(self.key(x), view), self._heads(self.value(x), None)
+        keys, values = map(self._heads, new)
         if self._native:
-            return native_store(cached, new, first_slot)
-        return self.laid_out(xla_store(cached, new, first_slot, layer))
+            return native_store(cached, (keys, values), first_slot)
+        return self.laid_out(xla_store(cached, (keys, values), first_slot, layer))
 
-    def remember_all(self, x: jax.Array, view: View | None = None) -> KeysValues:
-        """A cache that holds just `x`."""
+    def _as_cache(self, new: Sequence[jax.Array]) -> KeysValues:
+        batch, count, _ = new[0].shape
         if self._native:
-            empty = self.empty_cache(*x.shape[:2])
-            return self.remember(x, empty, jnp.zeros(len(x), jnp.int32), view)
-        new = self._heads(self.key(x), view), self._heads(self.value(x), None)
-        return self.laid_out(as_cache(new, self._dtype))
-
-    def __call__(self, x: jax.Array, cached: KeysValues, view: View) -> jax.Array:
-        queries = self._heads(self.query(x), view) * self.scale
-        attend = native_attention if self._native else xla_attention
-        mixed = attend(queries, *cached, view.mask, view.bias)
-        return self.output(mixed.reshape(*x.shape[:2], -1))
+            return self._stored(self.empty_cache(batch, count), new, jnp.zeros(batch, jnp.int32))
+        keys, values = map(self._heads, new)
+        return self.laid_out(as_cache((keys, values), self._dtype))
 
     @property
     def _dtype(self) -> DTypeLike:
@@ -92,6 +136,5 @@ class Attention(nnx.Module):
     def _native(self) -> bool:
         return is_packed(self.query.weight.get_value())
 
-    def _heads(self, x: jax.Array, view: View | None) -> jax.Array:
-        x = x.reshape(*x.shape[:2], -1, self.head_size)
-        return x if view is None or view.rotation is None else rotate(x, view.rotation)
+    def _heads(self, x: jax.Array) -> jax.Array:
+        return x.reshape(*x.shape[:2], -1, self.head_size)

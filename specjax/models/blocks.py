@@ -10,8 +10,8 @@ from jax import lax
 
 from specjax.kernels.store import KeysValues
 from specjax.models.attention import Attention, View
-from specjax.models.layers import MLP, Norm, declared_weights
-from specjax.models.partitioning import UNSPLIT, Partitioning
+from specjax.models.layers import Norm, declared_weights
+from specjax.models.mlp import MLP
 
 SUBLAYERS = ("attention", "cross", "mlp")
 Tree = TypeVar("Tree")
@@ -22,8 +22,6 @@ Passed = tuple[jax.Array, Layers, dict[int, jax.Array]]  # x, the cache, the inp
 
 
 class Block(nnx.Module):
-    partitioning: Partitioning = UNSPLIT
-
     def __init__(
         self,
         norm: Callable[[], Norm],
@@ -46,27 +44,18 @@ class Block(nnx.Module):
         layer: jax.Array | None = None,
         skipped: jax.Array | None = None,
     ) -> tuple[jax.Array, KeysValues | None]:
-        """A whole text needs no cache. With `layer`, `cached` is all layers', written in place.
-
-        `skipped` has a flag for each of `SUBLAYERS`.
-        """
+        """`skipped` has a flag for each of `SUBLAYERS`; the rest is as for `Attention`."""
 
         def attention(x: jax.Array, cached: KeysValues | None) -> tuple:
-            normed = self.attention_norm(x)
-            if cached is None or first_slot is None:
-                own = self.attention.remember_all(normed, view)
-            else:
-                cached = self.attention.remember(normed, cached, first_slot, view, layer)
-                own = cached if layer is None else _of_layer(cached, layer)
-            return self._add(x, self.attention(normed, own, view)), cached
+            return self.attention(x, self.attention_norm, view, cached, first_slot, layer)
 
         def cross(x: jax.Array) -> tuple:
             if source is None or self.cross is None or self.cross_norm is None:
                 return (x,)
-            return (self._add(x, self.cross(self.cross_norm(x), *source)),)
+            return (self.cross.across(x, self.cross_norm, *source),)
 
         def mlp(x: jax.Array) -> tuple:
-            return (self._add(x, self.mlp(self.mlp_norm(x))),)
+            return (self.mlp(x, self.mlp_norm),)
 
         def through(index: int, sublayer: Callable[..., tuple], *inputs: Any) -> tuple:
             if skipped is None:
@@ -78,13 +67,10 @@ class Block(nnx.Module):
         (x,) = through(2, mlp, x)
         return x, cached
 
+    @jax.jit
     def remember_source(self, encoded: jax.Array) -> KeysValues:
         assert self.cross is not None
-        return self.cross.remember_all(encoded)
-
-    def _add(self, x: jax.Array, update: jax.Array) -> jax.Array:
-        """The residual stream is whole on every device of a row, so the all-reduce comes here."""
-        return x + self.partitioning.constrain(update, "batch")
+        return self.cross.remember_source(encoded)
 
 
 class Unrolled(nnx.List):

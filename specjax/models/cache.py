@@ -4,6 +4,7 @@ Slots below a row's length are committed, and slot t holds position t. Slots fro
 pending block, or leftovers that no mask shows. Rolling back is therefore just not committing.
 """
 
+import functools
 from typing import Self
 
 import jax
@@ -35,6 +36,10 @@ class Source(struct.PyTreeNode):
     layers: tuple[KeysValues, ...]  # [B, G, S, D]
     mask: jax.Array  # [B, S]
 
+    def with_slots(self, slots: int) -> Self:
+        mask = _resized(self.mask[..., None], slots)[..., 0]
+        return self.replace(layers=_all_resized(self.layers, slots), mask=mask)
+
 
 class Cache(struct.PyTreeNode):
     layers: tuple[KeysValues, ...]  # [B, G, T, D] for each layer, or stacked as one [L, B, G, T, D]
@@ -57,9 +62,23 @@ class Cache(struct.PyTreeNode):
         mask = sees & tokens.mask[:, :, None]
         return Placement(first_slot, length + depth, length + key_depth, mask)
 
+    def with_slots(self, slots: int) -> Self:
+        layers = _all_resized(self.layers, slots)
+        return self.replace(layers=layers, length=jnp.minimum(self.length, slots))
+
     def commit(self, count: jax.Array, path: jax.Array | None, native: bool = False) -> Self:
         layers = self.layers
         if path is not None:  # Move the path's entries to the front of the block.
             move = native_move if native else xla_move
             layers = tuple(move(cached, self.length, path, count) for cached in layers)
         return self.replace(layers=layers, length=self.length + count)
+
+
+def _all_resized(layers: tuple[KeysValues, ...], slots: int) -> tuple[KeysValues, ...]:
+    return jax.tree.map(lambda buffer: _resized(buffer, slots), layers)
+
+
+@functools.partial(jax.jit, static_argnums=1)  # Layers are alike, so one small program serves all.
+def _resized(buffer: jax.Array, slots: int) -> jax.Array:
+    more = max(0, slots - buffer.shape[-2])
+    return jnp.pad(buffer[..., :slots, :], [*[(0, 0)] * (buffer.ndim - 2), (0, more), (0, 0)])

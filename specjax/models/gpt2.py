@@ -10,7 +10,8 @@ from jax.typing import DTypeLike
 from specjax.core.records import Tokens
 from specjax.models.attention import Attention
 from specjax.models.blocks import Block, Unrolled
-from specjax.models.layers import MLP, Linear, Norm, Table
+from specjax.models.layers import Linear, Norm, Table
+from specjax.models.mlp import MLP
 from specjax.models.transformer import Transformer
 
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from specjax.kernels.matmul import Multiply, matmul, take_rows
+from specjax.kernels.layouts import take_rows
+from specjax.kernels.matmul import Multiply, matmul
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
@@ -90,25 +91,3 @@ class Norm(nnx.Module):
         x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
         x *= self.weight.get_value()
         return x if self.bias is None else x + self.bias.get_value()
-
-
-class MLP(nnx.Module):
-    def __init__(
-        self,
-        dtype: DTypeLike,
-        width: int,
-        hidden: int,
-        activation: str,
-        gated: bool,
-        bias: bool = False,
-    ) -> None:
-        self.activation = activation
-        self.gate = nnx.data(Linear(dtype, bias, mlp=hidden, embed=width) if gated else None)
-        self.up = Linear(dtype, bias, mlp=hidden, embed=width)
-        self.down = Linear(dtype, bias, embed=width, mlp=hidden)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        activate = ACTIVATIONS[self.activation]
-        if self.gate is None:
-            return self.down(activate(self.up(x)))
-        return self.down(activate(self.gate(x)) * self.up(x))

@@ -9,7 +9,8 @@ from jax.typing import DTypeLike
 from specjax.models.attention import Attention, View
 from specjax.models.blocks import Block, Unrolled
 from specjax.models.cache import Placement
-from specjax.models.layers import MLP, Linear, Norm, Table
+from specjax.models.layers import Linear, Norm, Table
+from specjax.models.mlp import MLP
 from specjax.models.positions import RopeScaling, rope_frequencies, rope_rotation
 from specjax.models.transformer import Transformer
 

@@ -5,8 +5,9 @@ from typing import Any
 from flax import nnx
 
 from specjax.models.attention import Attention
-from specjax.models.blocks import Block, Stacked, Unrolled
+from specjax.models.blocks import Stacked, Unrolled
 from specjax.models.layers import declared_weights
+from specjax.models.mlp import MLP
 from specjax.models.partitioning import UNSPLIT, Partitioning
 
 
@@ -22,7 +23,7 @@ class Network(nnx.Module):
             if isinstance(blocks, Unrolled) and partitioning.stacks_layers:
                 setattr(self, name, Stacked.declared_like(blocks))
         for _, node in list(nnx.iter_graph(self)):
-            if isinstance(node, Network | Block | Attention):
+            if isinstance(node, Network | Attention | MLP):
                 node.partitioning = partitioning
         for weight in declared_weights(self).values():
             sharding = partitioning.sharding(weight.logical_axes, weight.pieces)

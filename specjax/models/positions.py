@@ -39,10 +39,11 @@ def rope_rotation(positions: jax.Array, frequencies: np.ndarray) -> tuple[jax.Ar
 
 
 def rotate(x: jax.Array, rotation: tuple[jax.Array, jax.Array]) -> jax.Array:
-    """Pairs each head's first half with its second, as Hugging Face weights expect."""
+    """x is [B, N, H × D]. Pairs a head's first half with its second, as the hub's weights do."""
     cos, sin = rotation
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    first, second = jnp.split(x.reshape(*x.shape[:2], -1, 2 * cos.shape[-1]), 2, axis=-1)
+    halves = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate(halves, axis=-1).reshape(x.shape)
 
 
 def relative_buckets(

@@ -12,8 +12,10 @@ from specjax.core.records import Prefill, Tokens
 from specjax.models.attention import Attention, View
 from specjax.models.blocks import Block, Stacked, Unrolled
 from specjax.models.cache import Placement, Source
-from specjax.models.layers import MLP, Linear, Norm, Table
+from specjax.models.layers import Linear, Norm, Table
+from specjax.models.mlp import MLP
 from specjax.models.positions import relative_buckets
+from specjax.models.projection import normed
 from specjax.models.transformer import Transformer
 
 
@@ -82,14 +84,17 @@ class T5(Transformer):
         mask = source.mask[:, :, None] & source.mask[:, None, :]
         views = [View(mask, self._bias(self.encoder_bias, ahead, True))] * len(self.encoder)
         x, _ = self.encoder.read(self.embed(source, positions), views, None, (), recompute)
-        return self.encoder_norm(x)
+        return normed(self.encoder_norm, x, self.is_native)
 
     def prefill(self, prompt: Tokens, room: int, hidden_layers: tuple[int, ...] = ()) -> Prefill:
         batch, encoded = len(prompt.ids), self.encode(prompt)
         source = Source(self.blocks.remember_source(encoded), prompt.mask)
         hidden = tuple(jnp.zeros((batch, 1, self.config.width)) for _ in hidden_layers)
-        cache = self._empty_cache(batch, 1 + room, source)
-        return Prefill(cache, self.context(prompt), hidden, encoded)
+        return self.resume(source, prompt, room).replace(hidden=hidden, encoded=encoded)
+
+    def resume(self, known: Source, prompt: Tokens, room: int) -> Prefill:
+        """The encoder reads both ways, so what is known is this very prompt's whole `Source`."""
+        return Prefill(self.empty_cache(len(prompt.ids), 1 + room, known), self.context(prompt))
 
     def views(self, placement: Placement) -> list[View]:
         bias = self._bias(self.decoder_bias, placement.ahead, bidirectional=False)
@@ -101,4 +106,5 @@ class T5(Transformer):
         return table.rows(buckets).transpose(0, 3, 1, 2)
 
     def head_input(self, x: jax.Array) -> jax.Array:
-        return self.final_norm(x) * (self.config.width**-0.5 if self.config.scale_output else 1)
+        scale = self.config.width**-0.5 if self.config.scale_output else 1
+        return super().head_input(x) * scale

@@ -1,23 +1,26 @@
 """The `Model` interface over a model's blocks."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from specjax.core import rows
 from specjax.core.records import Output, Prefill, Tokens, Tree
 from specjax.errors import InputError
-from specjax.kernels.matmul import is_packed
+from specjax.kernels.layouts import is_packed
 from specjax.models.attention import View
 from specjax.models.blocks import Stacked, Unrolled
 from specjax.models.cache import Cache, Placement, Source
 from specjax.models.layers import Linear, Norm, Table
 from specjax.models.network import Network
+from specjax.models.projection import normed
 
 PREFILL_CHUNK = 512  # Longer prompts are read in pieces, so that scores never take T² memory.
+CPU_CHUNK = 96
 
 
 class Transformer(Network):
@@ -40,9 +43,13 @@ class Transformer(Network):
     def is_encoder_decoder(self) -> bool:
         return False
 
+    @property
+    def is_native(self) -> bool:
+        return is_packed(self.head.weight.get_value())
+
     def prefill(self, prompt: Tokens, room: int, hidden_layers: tuple[int, ...] = ()) -> Prefill:
         batch, width = prompt.ids.shape
-        cache = self._empty_cache(batch, width + room)
+        cache = self.empty_cache(batch, width + room)
         count = jnp.maximum(prompt.length - 1, 0)
         size = min(width, PREFILL_CHUNK)
         chunks = jnp.pad(prompt.ids, ((0, 0), (0, -width % size))).reshape(batch, -1, size)
@@ -55,6 +62,21 @@ class Transformer(Network):
         cache, pieces = lax.scan(read, cache, chunks.swapaxes(0, 1))
         hidden = tuple(jnp.concatenate(list(piece), axis=1)[:, :width] for piece in pieces)
         return Prefill(cache, prompt, hidden)
+
+    def resume(self, known: Any, prompt: Tokens, room: int) -> Prefill:
+        """`prefill`, given the `Cache` of the prompt's first tokens."""
+        width = prompt.ids.shape[1]
+        # A CPU pays for every place of a piece, and little may be left to read.
+        size = min(width, CPU_CHUNK if jax.default_backend() == "cpu" else PREFILL_CHUNK)
+        count = jnp.maximum(prompt.length - 1, 0)
+
+        def read(cache: Cache) -> Cache:
+            ids = rows.take(prompt.ids, cache.length[:, None] + jnp.arange(size))
+            tokens = Tokens(ids, jnp.minimum(count - cache.length, size))
+            return self.commit(self.extend(cache, tokens)[1], tokens.length)
+
+        cache = known.with_slots(width + room).replace(length=jnp.minimum(known.length, count))
+        return Prefill(lax.while_loop(lambda c: (c.length < count).any(), read, cache), prompt)
 
     def extend(
         self,
@@ -84,7 +106,7 @@ class Transformer(Network):
         return Output(logits, tuple(states[i] for i in wanted)), cache.replace(layers=layers)
 
     def commit(self, cache: Cache, count: jax.Array, path: jax.Array | None = None) -> Cache:
-        return cache.commit(count, path, native=is_packed(self.head.weight.get_value()))
+        return cache.commit(count, path, self.is_native)
 
     def first_layers(self, count: int) -> Self:
         """A shallower decoder that shares this one's weights, as a draft."""
@@ -122,7 +144,7 @@ class Transformer(Network):
         return [View(placement.mask)] * self.config.layers
 
     def head_input(self, x: jax.Array) -> jax.Array:
-        return self.final_norm(x)
+        return normed(self.final_norm, x, self.is_native)
 
-    def _empty_cache(self, batch: int, slots: int, source: Source | None = None) -> Cache:
+    def empty_cache(self, batch: int, slots: int, source: Source | None = None) -> Cache:
         return Cache(self.blocks.empty_cache(batch, slots), jnp.zeros(batch, jnp.int32), source)

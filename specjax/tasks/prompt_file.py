@@ -6,13 +6,15 @@ import difflib
 import json
 import logging
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from specjax.engine import Request, Settings
 from specjax.engine.request import is_whole
 from specjax.errors import InputError
-from specjax.tasks.records import Record, read_records
+from specjax.tasks.records import Record, each_record
+from specjax.tasks.text_file import TextFile
 
 logger = logging.getLogger(__name__)
 
@@ -20,24 +22,38 @@ PROMPT_FIELDS = ("prompt", "source", "prompt_tokens", "messages")
 ROW_SETTINGS = [field.name for field in dataclasses.fields(Settings) if field.name != "chat"]
 
 
+class PromptFile:
+    """Its requests, read anew for each loop over it, so that a long file takes no memory.
+
+    A row's own settings replace those given. Without a seed, row i has `settings.seed + i`.
+    """
+
+    def __init__(self, path: str | Path, settings: Settings) -> None:
+        self._file, self._settings = TextFile(path), settings
+        names: set[str] = set()
+        for index, record in enumerate(self.records()):
+            to_request(record, index, settings)  # A bad row is found now.
+            names.update(record.fields)
+        for name in sorted(names - set(ROW_SETTINGS)):
+            near = difflib.get_close_matches(name, ROW_SETTINGS, 1, 0.85)
+            for meant in ["max_new_tokens"] if name == "max_tokens" else near:
+                logger.warning("%s: the field %r is ignored; did you mean %r?", path, name, meant)
+
+    def __iter__(self) -> Iterator[Request]:
+        return (to_request(one, index, self._settings) for index, one in enumerate(self.records()))
+
+    def records(self) -> Iterator[Record]:
+        return each_record(self._file, PROMPT_FIELDS)
+
+
 def read_requests(path: str | Path, settings: Settings) -> list[Request]:
-    """A row's own settings replace those given. Without a seed, row i has `settings.seed + i`."""
-    return read_with_references(path, settings)[0]
+    return list(PromptFile(path, settings))
 
 
 def read_with_references(path: str | Path, settings: Settings) -> tuple[list[Request], list[Any]]:
     """Also gives each row's field `target`, or None."""
-    records = read_records(path, PROMPT_FIELDS)
-    for name in sorted({name for record in records for name in record.fields} - set(ROW_SETTINGS)):
-        meant = (
-            ["max_new_tokens"]
-            if name == "max_tokens"
-            else difflib.get_close_matches(name, ROW_SETTINGS, 1, 0.85)
-        )
-        if meant:
-            logger.warning("%s: the field %r is ignored; did you mean %r?", path, name, meant[0])
-    requests = [to_request(record, index, settings) for index, record in enumerate(records)]
-    return requests, [record.fields.get("target") for record in records]
+    file = PromptFile(path, settings)
+    return list(file), [record.fields.get("target") for record in file.records()]
 
 
 def to_request(record: Record, index: int, settings: Settings) -> Request:

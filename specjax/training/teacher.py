@@ -14,8 +14,8 @@ from specjax.checkpoints.fill import checksum
 from specjax.core import Tokens, rows
 from specjax.core.verifiers import verify_tokens
 from specjax.engine import Engine
+from specjax.engine.batch import rounds_per_call
 from specjax.engine.encoding import Row
-from specjax.engine.engine import rounds_per_call
 from specjax.errors import InputError
 from specjax.kernels import is_packed
 from specjax.models import Partitioning, Transformer

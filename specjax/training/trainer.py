@@ -12,14 +12,14 @@ from jax.sharding import Mesh
 from specjax import machine
 from specjax.checkpoints import Checkpoint, load_model, open_checkpoint
 from specjax.checkpoints.checkpoint import check_dtype, declare_model, open_target
-from specjax.checkpoints.fill import bytes_per_device, checksum, panel_width
+from specjax.checkpoints.fill import bytes_per_device, checksum, runs_natively
 from specjax.checkpoints.fingerprint import fingerprint
 from specjax.checkpoints.saved import ByPath, write_network
 from specjax.engine import Engine, Request, Settings
+from specjax.engine.compile_cache import enable_compile_cache
 from specjax.engine.loading import draft_name, tokenizer_for
 from specjax.engine.meshes import make_mesh
 from specjax.engine.method import Method
-from specjax.engine.programs import enable_compile_cache
 from specjax.engine.request import Prompt, as_requests, is_prompt
 from specjax.errors import InputError
 from specjax.locations import Location, as_folder
@@ -78,6 +78,7 @@ def train(
         tokenizer=tokenizer_for(opened, tokenizer),
         end_tokens=opened.end_tokens,
         batch_size=recipe.batch_size,
+        prefix_cache_mb=0,  # A resumed run must round as an unbroken one does.
     )
     syllabus = _syllabus(engine, as_requests(prompts, settings), references, recipe, settings)
     elsewhere = as_folder(cache) if cache and not isinstance(cache, bool) else None
@@ -111,7 +112,7 @@ def train(
         network = load_model(start, "float32", "xla", layout)
         config = network.config
         weights = {path: one.get_value() for path, one in declared_weights(network).items()}
-        native = panel_width(kernel, dtype, on_mesh=mesh is not None) is not None
+        native = runs_natively(kernel, dtype, on_mesh=mesh is not None)
         stepper, student = assemble(
             config, layout, engine.target, recipe, dtype, settings.temperature, native
         )

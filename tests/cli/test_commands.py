@@ -127,3 +127,47 @@ def test_bad_input_exits_2_with_a_message(run, options, message):
 def test_help_does_not_import_jax():
     program = "import sys, specjax.cli.main; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_samples_follow_their_prompt_and_the_first_is_the_usual_output(run):
+    command = ["generate", *PAIR, "a", "b", "--temperature", "1", "--max-new-tokens", "8", "--json"]
+    single, many = (
+        [json.loads(line) for line in run(*command, *more)[1].splitlines()]
+        for more in ([], ["--num-samples", "3"])
+    )
+    assert [(one["id"], one["sample"]) for one in many] == [
+        (i, j) for i in (0, 1) for j in range(3)
+    ]
+    assert [one["tokens"] for one in many[::3]] == [one["tokens"] for one in single]
+    assert len({tuple(one["tokens"]) for one in many}) == 6
+
+
+@pytest.mark.usefixtures("library")
+def test_an_int8_target_is_called_lossy_and_speculation_is_exact_for_it(run):
+    command = ["generate", "--target", "random:llama-tiny", "abc", "--json", "--logprobs"]
+    (_, original, quiet), (_, plain, note), (_, drafted, _) = (
+        run(*command, *more)
+        for more in ([], ["--quantize", "int8"], ["--quantize", "int8", *PAIR[2:], "--k", "3"])
+    )
+    assert "lossy" in note
+    assert "lossy" not in quiet
+    original, plain, drafted = (json.loads(one)["logprobs"] for one in (original, plain, drafted))
+    assert plain == pytest.approx(drafted, abs=1e-5)
+    assert 0 < abs(plain[0] - original[0]) < 0.1
+
+
+@pytest.mark.thorough
+def test_tune_tries_each_draft_and_its_choice_is_a_command_line(run):
+    code, printed, _ = run(
+        "tune", *PAIR, "--draft", "skip:1-", "a", "b", "--max-new-tokens", "8", "--json"
+    )
+    report = json.loads(printed)
+    tried = {one["settings"]["draft"]: one for one in report["candidates"]}
+    assert code == 0
+    assert set(tried) == {"none", "lookup", "recycle", "skip:1-", PAIR[3], f"lookup+{PAIR[3]}"}
+    assert tried[PAIR[3]]["extra_memory_bytes"] > 100_000 > tried["skip:1-"]["extra_memory_bytes"]
+    best = report["candidates"][0]
+    assert (
+        report["settings"] == (best if best["total_speedup"] > 1.02 else tried["none"])["settings"]
+    )
+    assert run("generate", *PAIR[:2], *report["args"], "a")[0] == 0

@@ -1,5 +1,7 @@
 """Every method, as the options that select it. A draft model is the target's first layer."""
 
+import numpy as np
+
 from specjax.core.verifiers import VERIFIERS
 from specjax.drafters import ChainDrafter, Intersection, ModelPredictor, fit_ngram
 from specjax.engine.method import Method
@@ -8,6 +10,16 @@ from specjax.testing import Contract
 
 def by_options(draft, **options):
     return lambda target: Method(draft, **options).drafter(target, model=target.first_layers(1))
+
+
+def automatic(make):
+    """With costs at which drafts come and go; measured ones would rule out a tiny model's."""
+
+    def priced(target):
+        drafter = make(target)
+        return drafter.replace(costs=np.tile(1 + 0.2 * np.arange(drafter.size + 1), (2, 1)))
+
+    return priced
 
 
 def other_tokenizer(target):
@@ -46,6 +58,8 @@ METHODS = {
     "lookup+model": (by_options("lookup+model", k=2), None),
     "lookup+tree": (by_options("lookup+model", k=2, tree=4, tree_shape="fixed"), None),
     "lookup+recycle": (by_options("lookup+recycle", k=2, tree=4), "token"),
+    "auto": (automatic(by_options("model", k=4, auto=True)), None),
+    "auto-tree": (automatic(by_options("lookup+model", k=3, tree=7, auto=True)), None),
 }
 
 

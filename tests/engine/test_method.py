@@ -62,7 +62,7 @@ def own_module(tmp_path, monkeypatch):
 )
 @pytest.mark.usefixtures("own_module")
 def test_what_the_options_give(draft, options, kind, size, depth):
-    drafter = specjax.load(TINY, draft, **options).drafter
+    drafter = specjax.load(TINY, draft, **{"k": None} | options).drafter
     assert (type(drafter), drafter.size, depth_of(drafter)) == (kind, size, depth)
 
 
@@ -120,7 +120,7 @@ def test_a_folder_named_like_a_method_is_a_model_when_given_as_a_path(tmp_path, 
     engine.save("lookup")
     assert specjax.load("lookup").end_tokens == engine.end_tokens != ()
     for draft in ("./lookup", tmp_path / "lookup"):
-        assert isinstance(specjax.load(TINY, draft).drafter, drafters.ChainDrafter)
+        assert isinstance(specjax.load(TINY, draft, k=3).drafter, drafters.ChainDrafter)
 
 
 def test_a_drafter_that_forgets_its_state_is_told_so():

@@ -1,17 +1,25 @@
 """The native kernels against XLA and NumPy. test_builds.py runs these on other builds too."""
 
 import concurrent.futures
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
+from specjax import load_model
+from specjax.checkpoints.fill import fill
+from specjax.checkpoints.random_weights import RandomWeights
 from specjax.core import Tokens
-from specjax.kernels.attention import native_attention, xla_attention
+from specjax.kernels.attention import blockwise_attention, native_attention, xla_attention
+from specjax.kernels.layouts import pack, quantized, select_outputs, take_rows, unpack
 from specjax.kernels.learning import learning_matmul
-from specjax.kernels.matmul import matmul, pack, take_rows, unpack
+from specjax.kernels.matmul import matmul
 from specjax.kernels.store import native_move, native_store, xla_move, xla_store
+from specjax.models.layers import Linear, Norm
+from specjax.models.projection import Projection
 from tests.toys import tiny
 
 pytestmark = pytest.mark.usefixtures("library")
@@ -34,10 +42,10 @@ def normal(*shape, dtype=np.float32):
         (200, 65, 97),
     ],
 )
-def test_matmul_on_odd_shapes(library, rows, inputs, outputs):
+def test_matmul_on_odd_shapes(rows, inputs, outputs):
     x, weight = normal(rows, inputs), normal(outputs, inputs, dtype=jnp.bfloat16)
     expected = x.astype(jnp.bfloat16).astype(np.float64) @ weight.astype(np.float64).T
-    packed = pack(weight, library.panel_width)
+    packed = pack(weight)
     np.testing.assert_allclose(jit_matmul(x, packed, outputs), expected, atol=1e-3)
     np.testing.assert_allclose(jit_matmul(x, weight, outputs), expected, atol=1e-3)
     np.testing.assert_array_equal(unpack(packed, outputs, inputs), weight)
@@ -67,8 +75,84 @@ def test_learning_matmul_and_its_gradients(rows, inputs, outputs):
     np.testing.assert_array_equal(all_three(x, weight, 0 * gradient)[2], 0)
 
 
-def test_a_rows_result_does_not_depend_on_its_neighbours(library):
-    x, packed = normal(30, 300), pack(normal(500, 300, dtype=jnp.bfloat16), library.panel_width)
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 1, 1), (2, 7, 33), (5, 576, 100), (100, 129, 70)]
+)
+def test_int8_is_exact_but_for_its_two_roundings(rows, inputs, outputs):
+    x, weight = normal(rows, inputs), normal(outputs, inputs)
+    x[:, 0] *= 1000  # An outlier must not cost the other groups their precision.
+    packed, plain = pack(weight, int8=True), quantized(weight)
+    steps = np.asarray(unpack(packed, outputs, inputs).values, np.float64)
+    assert np.mean(steps != plain.values) < 1e-3  # A tie may round either way.
+    stands_for = steps * np.asarray(packed.scale)[:, None]
+    assert (abs(stands_for - weight) <= abs(weight).max(-1, keepdims=True) / 253).all()
+
+    groups = np.pad(x, ((0, 0), (0, -inputs % 32))).reshape(rows, -1, 32)
+    step = abs(groups).max(-1, keepdims=True) / np.float32(127)
+    rounded = (np.round(groups * (1 / step)) * step).reshape(rows, -1)[:, :inputs]
+    result = jit_matmul(x, packed, outputs)
+    np.testing.assert_allclose(result, rounded @ stands_for.T, rtol=1e-5, atol=2e-3)
+    np.testing.assert_allclose(jit_matmul(x, plain, outputs), x @ stands_for.T, atol=0.1)
+
+    ids = np.array([outputs - 1, 0, 0])
+    for form in (packed, plain):
+        np.testing.assert_allclose(take_rows(form, ids, inputs), stands_for[ids], rtol=1e-6)
+    some = jax.jit(select_outputs, static_argnums=2)(packed, ids, inputs)
+    np.testing.assert_array_equal(jit_matmul(x, some, 3), np.asarray(result)[:, ids])
+
+
+@pytest.mark.parametrize(
+    ("outputs", "centred", "steps"),
+    [
+        ((30, 10, 10), False, {"rotation": tuple(normal(2, 2, 50, 1, 5)), "gain": 0.3}),
+        ((37, 37), False, {"activation": "silu"}),
+        ((37, 37), False, {"activation": "gelu_tanh"}),
+        ((37,), True, {"activation": "gelu"}),
+        ((64,), False, {"activation": "relu"}),
+        ((37,), None, {"residual": normal(2, 50, 37)}),
+    ],
+)
+def test_the_fused_steps_are_those_of_xla(outputs, centred, steps):
+    def projection(native):
+        layers = nnx.List(
+            Linear(jnp.bfloat16, bias=size == 37, mlp=size, embed=21) for size in outputs
+        )
+        layers.append(Norm(21, 1e-5, bool(centred)))
+        fill(layers, RandomWeights(0), native)
+        return Projection(tuple(layers[:-1]), None if centred is None else layers[-1], **steps)
+
+    x, call = 3 * normal(2, 50, 21) + 1, jax.jit(Projection.__call__)
+    x[1, 48:] = 0
+    for ours, theirs in zip(call(projection(True), x), call(projection(False), x), strict=True):
+        errors = abs(np.asarray(ours) - np.asarray(theirs))
+        # Rarely, a normed input is rounded to the next bfloat16.
+        assert errors.max() < 0.05
+        assert np.mean(errors > 1e-5) < 0.03
+
+
+@pytest.mark.parametrize("family", ["llama", "t5", "gpt2"])
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_a_tokens_logits_have_the_same_bits_in_a_pass_of_any_size(family, quantize):
+    model = load_model(f"random:{family}-tiny", quantize=quantize)
+    text = np.random.default_rng(0).integers(0, 256, 40).tolist()
+
+    @functools.partial(jax.jit, static_argnums=3)
+    def logits(model, prompt, text, size):
+        def one_pass(cache, ids):
+            output, cache = model.extend(cache, Tokens(ids, jnp.full(len(ids), size)))
+            return model.commit(cache, jnp.full(len(ids), size)), output.logits[0]
+
+        passes = text.reshape(len(text), -1, size).swapaxes(0, 1)
+        return jax.lax.scan(one_pass, model.prefill(prompt, 40 + size).cache, passes)[1]
+
+    alone = logits(model, Tokens.of([[4, 5, 6]]), np.array([text]), 1)
+    crowded = logits(model, Tokens.of([[4, 5, 6], range(9)], 33), np.array([text, text]), 8)
+    np.testing.assert_array_equal(alone.reshape(40, -1), crowded.reshape(40, -1))
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_rows_result_does_not_depend_on_its_neighbours(int8):
+    x, packed = normal(30, 300), pack(normal(500, 300, dtype=jnp.bfloat16), int8)
     x[3, 5] = np.nan
     whole = np.asarray(jit_matmul(x, packed, 500))
     assert np.isnan(whole).all(-1).tolist() == [row == 3 for row in range(30)]
@@ -79,22 +163,22 @@ def test_a_rows_result_does_not_depend_on_its_neighbours(library):
         )
 
 
-def test_callers_on_several_threads_share_the_pool(library):
-    x, packed = normal(3, 512), pack(normal(2048, 512, dtype=jnp.bfloat16), library.panel_width)
+def test_callers_on_several_threads_share_the_pool():
+    x, packed = normal(3, 512), pack(normal(2048, 512, dtype=jnp.bfloat16))
     expected = np.asarray(jit_matmul(x, packed, 2048))
     with concurrent.futures.ThreadPoolExecutor(4) as threads:
         for result in threads.map(lambda _: np.asarray(jit_matmul(x, packed, 2048)), range(200)):
             np.testing.assert_array_equal(result, expected)
 
 
-def test_logits_keep_differences_that_bfloat16_would_lose(library):
+def test_logits_keep_differences_that_bfloat16_would_lose():
     weight = np.array([[20, 0.03], [20, 0.05]], jnp.bfloat16)
-    for layout in (weight, pack(weight, library.panel_width)):
+    for layout in (weight, pack(weight)):
         np.testing.assert_allclose(matmul(jnp.ones((1, 2)), layout, 2), [[20.03, 20.05]], atol=1e-3)
 
 
-def test_weights_packed_for_another_shape_are_refused(library):
-    packed = pack(normal(64, 8, dtype=jnp.bfloat16), library.panel_width)
+def test_weights_packed_for_another_shape_are_refused():
+    packed = pack(normal(64, 8, dtype=jnp.bfloat16))
     with pytest.raises(Exception, match="not packed for this input"):
         matmul(jnp.ones((1, 16)), packed, 64).block_until_ready()
 
@@ -117,6 +201,17 @@ def test_attention(heads, groups, slots, size, bias_rows):
     assert not result[0, 1].any()
     with pytest.raises(ValueError, match="do not fit together"):
         native_attention(queries, keys, values, mask[:, :, 1:], bias)
+
+
+@pytest.mark.parametrize("live", [0, 200, 513, 700])
+def test_blockwise_attention_reads_no_block_past_the_last_that_is_seen(live):
+    queries, (keys, values) = normal(2, 3, 4, 8), normal(2, 2, 2, 700, 8)
+    mask, bias = (normal(2, 3, 700) > 0) & (np.arange(700) < live), normal(1, 4, 3, 700)
+    mask[0, 1], mask[1, 0, :300] = False, False
+    expected = np.asarray(jax.jit(xla_attention)(queries, keys, values, mask, bias))
+    values[:, :, -(-live // 256) * 256 :] = np.nan  # Which even a weight of zero would not hide.
+    result = jax.jit(blockwise_attention)(queries, keys, values, mask, bias)
+    np.testing.assert_allclose(result, expected, atol=1e-5)
 
 
 def test_a_querys_result_depends_neither_on_other_queries_nor_on_gaps_between_its_keys():

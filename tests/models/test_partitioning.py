@@ -130,7 +130,7 @@ def test_a_host_reads_each_part_once_and_never_a_whole_split_weight():
         sizes.append((part := RandomWeights(0)(path, weight, index)).size)
         return part
 
-    fill(model := declare_model(config, "float32", on_mesh("data=2,model=4")), read, None)
+    fill(model := declare_model(config, "float32", on_mesh("data=2,model=4")), read)
     assert sum(sizes) == sum(leaf.size for leaf in jax.tree.leaves(model))
     assert max(sizes) == 264 * 64 / 4
     assert bytes_per_device(model) < 0.26 * 4 * sum(sizes)

@@ -1,7 +1,8 @@
 // What the shared library exports: XLA FFI handlers, and a few plain functions for ctypes.
 #include "attention.h"
 #include "learning.h"
-#include "matmul.h"
+#include "pack.h"
+#include "project.h"
 #include "store.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -18,30 +19,85 @@ ffi::Error NotPacked() {
   return ffi::Error::InvalidArgument("the weights were not packed for this input and kernel");
 }
 
-ffi::Error MatmulImpl(F32 x, BF16 packed, ffi::Result<F32> out) {
+const float* OrNull(const F32& buffer) {
+  return buffer.element_count() > 0 ? buffer.typed_data() : nullptr;
+}
+
+bool IsInt8(const ffi::AnyBuffer& packed) { return packed.element_type() == ffi::S8; }
+
+bool IsPackedFor(const ffi::AnyBuffer& packed, int64_t inputs) {
   const auto shape = packed.dimensions();
-  const int64_t inputs = x.dimensions().back(), columns = out->dimensions().back();
-  const PackedWeights expected{nullptr, (inputs + 1) / 2, columns};
-  if (shape.size() != 4 || shape[0] != expected.panels() || shape[1] != expected.pairs ||
-      shape[2] != kPanelWidth) {
-    return NotPacked();
+  return (IsInt8(packed) || packed.element_type() == ffi::BF16) && shape.size() == 4 &&
+         shape[1] == (IsInt8(packed) ? Int8Format::Words(inputs) : Bf16Format::Words(inputs)) &&
+         shape[2] == kPanelWidth && shape[3] == (IsInt8(packed) ? 4 : 2);
+}
+
+// `matrices` has each product's weights, scales and bias. An empty array stands for none. Python
+// has checked all shapes but the weights'.
+ffi::Error ProjectImpl(F32 x, F32 norm_weight, F32 norm_bias, F32 cos, F32 sin, F32 residual,
+                       ffi::RemainingArgs matrices, ffi::RemainingRets outputs, float epsilon,
+                       float gain, int32_t activation) {
+  const int64_t inputs = x.dimensions().back();
+  Projection job = {x.typed_data(), int64_t(x.element_count()) / inputs, inputs,
+                    {OrNull(norm_weight), OrNull(norm_bias), epsilon}, {}, {}, {},
+                    OrNull(cos), OrNull(sin), cos.dimensions().back(), gain,
+                    Activation{activation}, OrNull(residual)};
+  const bool int8 = IsInt8(*matrices.get<ffi::AnyBuffer>(0));
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const ffi::AnyBuffer packed = *matrices.get<ffi::AnyBuffer>(3 * i);
+    ffi::Result<F32> out = *outputs.get<F32>(i);
+    job.products.push_back({packed.untyped_data(), out->dimensions().back(), out->typed_data()});
+    job.scales.push_back(OrNull(*matrices.get<F32>(3 * i + 1)));
+    job.biases.push_back(OrNull(*matrices.get<F32>(3 * i + 2)));
+    if (!IsPackedFor(packed, inputs) || IsInt8(packed) != int8 ||
+        packed.dimensions()[0] != job.products[i].panels()) {
+      return NotPacked();
+    }
   }
-  Matmul(*pool, x.typed_data(), packed.typed_data(), out->typed_data(), x.element_count() / inputs,
-         inputs, columns);
+  int8 ? Project<Int8Format>(*pool, job) : Project<Bf16Format>(*pool, job);
   return ffi::Error::Success();
 }
 
-ffi::Error RowsImpl(BF16 packed, ffi::Buffer<ffi::S32> rows, ffi::Result<F32> out) {
-  const auto shape = packed.dimensions();
-  const int64_t inputs = out->dimensions().back();
-  if (shape.size() != 4 || shape[1] != (inputs + 1) / 2 || shape[2] != kPanelWidth) {
-    return NotPacked();
-  }
-  const PackedWeights weights{packed.typed_data(), shape[1], shape[0] * kPanelWidth};
-  for (size_t i = 0; i < rows.element_count(); ++i) {
-    weights.CopyColumn(rows.typed_data()[i], inputs, out->typed_data() + i * inputs);
+ffi::Error NormaliseImpl(F32 x, F32 weight, F32 bias, ffi::Result<F32> out, float epsilon) {
+  const Norm norm = {weight.typed_data(), OrNull(bias), epsilon};
+  for (size_t at = 0; at < x.element_count(); at += weight.element_count()) {
+    norm.Apply(x.typed_data() + at, weight.element_count(), out->typed_data() + at);
   }
   return ffi::Error::Success();
+}
+
+// The weights of each output in `rows`, clamped to those that exist: an embedding.
+ffi::Error RowsImpl(ffi::AnyBuffer packed, ffi::Buffer<ffi::S32> rows, ffi::Result<F32> out) {
+  const auto shape = packed.dimensions();
+  const int64_t inputs = out->dimensions().back();
+  if (!IsPackedFor(packed, inputs)) return NotPacked();
+  const auto weight = IsInt8(packed) ? Int8Format::Weight : Bf16Format::Weight;
+  float* to = out->typed_data();
+  for (size_t row = 0; row < rows.element_count(); ++row, to += inputs) {
+    const int64_t column = std::clamp<int64_t>(rows.typed_data()[row], 0, shape[0] * kPanelWidth - 1);
+    if (row > 0 && rows.typed_data()[row] == rows.typed_data()[row - 1]) {  // Padding, mostly.
+      std::copy_n(to - inputs, inputs, to);
+      continue;
+    }
+    const char* word = static_cast<const char*>(packed.untyped_data()) +
+                       column / kPanelWidth * shape[1] * kStepBytes + column % kPanelWidth * 4;
+    for (int64_t i = 0; i < inputs; ++i) to[i] = weight(word, i);
+  }
+  return ffi::Error::Success();
+}
+
+// With `scales`, to int8.
+template <typename Element>
+void Pack(const Element* from, int64_t columns, int64_t inputs, uint32_t* to, float* scales) {
+  const int64_t words = scales ? Int8Format::Words(inputs) : Bf16Format::Words(inputs);
+  pool->Run(CeilDiv(columns, kPanelWidth), 1, [&](int64_t begin, int64_t end) {
+    for (int64_t first = begin * kPanelWidth; first < end * kPanelWidth; first += kPanelWidth) {
+      const int64_t width = std::min<int64_t>(kPanelWidth, columns - first);
+      const Element* own = from + first * inputs;
+      scales ? PackInt8Panel(own, width, inputs, to + first * words, scales + first)
+             : PackBf16Panel(own, width, inputs, to + first * words);
+    }
+  });
 }
 
 // For this and the next two, Python has checked the shapes. An empty bias stands for none.
@@ -93,10 +149,17 @@ auto TwoMatrices() {
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(SpecjaxMatmul, MatmulImpl,
-                              ffi::Ffi::Bind().Arg<F32>().Arg<BF16>().Ret<F32>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(SpecjaxRows, RowsImpl,
-                              ffi::Ffi::Bind().Arg<BF16>().Arg<ffi::Buffer<ffi::S32>>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    SpecjaxProject, ProjectImpl,
+    ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
+        .RemainingArgs().RemainingRets().Attr<float>("epsilon").Attr<float>("gain")
+        .Attr<int32_t>("activation"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    SpecjaxNormalise, NormaliseImpl,
+    ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Attr<float>("epsilon"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    SpecjaxRows, RowsImpl,
+    ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<ffi::Buffer<ffi::S32>>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SpecjaxAttend, AttendImpl,
     ffi::Ffi::Bind().Arg<F32>().Arg<BF16>().Arg<BF16>().Arg<ffi::Buffer<ffi::PRED>>().Arg<F32>()
@@ -120,7 +183,19 @@ void SpecjaxStart(int threads) {
   if (!pool) pool = new ThreadPool(threads);
 }
 int SpecjaxPanelWidth() { return kPanelWidth; }
-const char* SpecjaxInstructionSet() { return kInstructionSet; }
+int64_t SpecjaxColumnWords(int64_t inputs, bool int8) {
+  return int8 ? Int8Format::Words(inputs) : Bf16Format::Words(inputs);
+}
+const char* SpecjaxInstructionSet() {
+  static const std::string name = std::string(Bf16Format::kInstructions) + Int8Format::kInstructions;
+  return name.c_str();
+}
+
+void SpecjaxPack(const void* from, bool float32, int64_t columns, int64_t inputs, uint32_t* to,
+                 float* scales) {
+  float32 ? Pack(static_cast<const float*>(from), columns, inputs, to, scales)
+          : Pack(static_cast<const Bf16*>(from), columns, inputs, to, scales);
+}
 
 // Reads `bytes` bytes on every thread, as `streams` interleaved streams each, doing nothing with
 // them: the ceiling for a kernel that streams weights. The result keeps the reads alive.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "matmul.h"
+#include "pack.h"
 
 namespace specjax {
 
@@ -19,28 +20,16 @@ struct Matrix {
 
 inline uint32_t Paired(float even, float odd) { return Narrow(even) | uint32_t{Narrow(odd)} << 16; }
 
-// A span of values, of which `count` exist.
-inline Pairs Rounded(const float* from, int64_t count) {
-  struct Span {
-    float values[kSpan];
-  };
-  const Span span = LoadSome<Span>(from, count);
-  Bf16 rounded[kSpan];
-#pragma GCC unroll 1  // Or it is unrolled before it can be vectorised.
-  for (int i = 0; i < kSpan; ++i) rounded[i] = Narrow(span.values[i]);
-  return Load<Pairs>(rounded);
-}
-
 // Packed weights, valid until this thread packs again. `fill(panel, its first column, its width)`.
 template <typename Fill>
 const Bf16* Packed(ThreadPool& pool, int64_t inputs, int64_t columns, Fill fill) {
   static thread_local std::vector<Pairs> scratch;
-  const PackedWeights shape{nullptr, (inputs + 1) / 2, columns};
-  scratch.resize(std::max<size_t>(scratch.size(), shape.panels() * shape.pairs * 2));
+  const int64_t panels = CeilDiv(columns, kPanelWidth), pairs = Bf16Format::Words(inputs);
+  scratch.resize(std::max<size_t>(scratch.size(), panels * pairs * 2));
   uint32_t* const words = reinterpret_cast<uint32_t*>(scratch.data());
-  pool.Run(shape.panels(), 1, [&](int64_t begin, int64_t end) {
+  pool.Run(panels, 1, [&](int64_t begin, int64_t end) {
     for (int64_t first = begin * kPanelWidth; first < end * kPanelWidth; first += kPanelWidth) {
-      fill(words + first * shape.pairs, first, std::min<int64_t>(kPanelWidth, columns - first));
+      fill(words + first * pairs, first, std::min<int64_t>(kPanelWidth, columns - first));
     }
   });
   return reinterpret_cast<const Bf16*>(words);
@@ -63,19 +52,7 @@ inline const Bf16* PackRows(ThreadPool& pool, const std::vector<const float*>& r
 inline void Forward(ThreadPool& pool, Matrix x, Matrix weights, float* out) {
   const int64_t inputs = x.columns;
   const auto fill = [&](uint32_t* panel, int64_t first, int64_t width) {
-    for (int64_t half = 0; half < width; half += kLanes) {
-      for (int64_t i = 0; i < inputs; i += kSpan) {
-        Pairs block[kLanes] = {};
-        for (int64_t c = 0; c < std::min<int64_t>(kLanes, width - half); ++c) {
-          const float* from = weights.row(first + half + c) + i;
-          block[c] = Rounded(from, inputs - i);
-        }
-        Transpose(block);
-        for (int64_t pair = 0; pair < kLanes && i + 2 * pair < inputs; ++pair) {
-          std::memcpy(panel + (i / 2 + pair) * kPanelWidth + half, &block[pair], sizeof(Pairs));
-        }
-      }
-    }
+    PackBf16Panel(weights.row(first), width, inputs, panel);
   };
   Matmul(pool, x.data, Packed(pool, inputs, weights.rows, fill), out, x.rows, inputs, weights.rows);
 }

@@ -1,205 +1,145 @@
-// out = x @ weights.T: inputs rounded to bfloat16, sums in float32.
+// out = x @ weights.T, for several weights that share x.
 //
-// Weights come packed as [panel][pair of inputs][column of the panel][2], so a panel is one stream
-// of memory, read once for a whole tile of rows. Every output is summed in input order, so a row's
-// result does not depend on the rows beside it or on the number of threads.
+// Weights come packed in panels of columns, each one stream of memory that is read once for a whole
+// tile of rows. Every output is summed in input order, so a row's result does not depend on the rows
+// beside it or on the number of threads.
 #pragma once
 
 #include <algorithm>
 #include <vector>
 
-#include "simd.h"
+#include "bf16_format.h"
 #include "thread_pool.h"
-
-#if defined(__AVX512BF16__)
-#include <immintrin.h>
-#endif
 
 namespace specjax {
 
-constexpr int kPanelWidth = 2 * kLanes;
-constexpr int kPrefetchBytes = 2048;
 constexpr int kBlockRows = 96;          // Rows whose inputs stay in cache while weights stream by.
 constexpr int kGrainBytes = 16 * 1024;  // Fewer weights than this are not worth another thread.
 
-#if defined(__AVX512BF16__)
+struct Product {
+  const void* weights;
+  int64_t columns;
+  float* out;  // [row][column]
 
-constexpr const char* kInstructionSet = "avx512-bf16";
-constexpr int kTileRows = 14;  // Two sums a row, in 32 registers.
-constexpr int kTwoPanelRows = 0;
-using Input = Bf16;
-inline Input ToInput(float value) { return Narrow(value); }
-
-template <int kRows>
-inline void Accumulate(Floats (&sums)[kRows][2], const Bf16* weights, const Input* x) {
-  const Pairs left = Load<Pairs>(weights), right = Load<Pairs>(weights + kPanelWidth);
-#pragma GCC unroll 16
-  for (int row = 0; row < kRows; ++row) {
-    const Pairs pair = Pairs{} + Load<uint32_t>(x + kSpan * row);
-    sums[row][0] = _mm512_dpbf16_ps(sums[row][0], (__m512bh)left, (__m512bh)pair);
-    sums[row][1] = _mm512_dpbf16_ps(sums[row][1], (__m512bh)right, (__m512bh)pair);
-  }
-}
-
-#else
-
-constexpr const char* kInstructionSet = "portable";
-#if defined(__AVX512F__) || defined(__aarch64__)
-constexpr int kTileRows = 12;  // Two sums a row, in 32 registers.
-#else
-constexpr int kTileRows = 6;  // In 16.
-#endif
-// So few rows have too few sums to hide the adder's latency, unless two panels run side by side.
-constexpr int kTwoPanelRows = 2;
-using Input = float;
-inline Input ToInput(float value) { return Widen(Narrow(value)); }
-
-template <int kRows>
-inline void Accumulate(Floats (&sums)[kRows][2], const Bf16* weights, const Input* x) {
-#pragma GCC unroll 2
-  for (int odd = 0; odd < 2; ++odd) {
-    // Hides that both halves load the same words: keeping them would push sums out of registers.
-    asm("" : "+r"(weights));
-    const Pairs left = Load<Pairs>(weights), right = Load<Pairs>(weights + kPanelWidth);
-    const Floats a = odd ? Odds(left) : Evens(left), b = odd ? Odds(right) : Evens(right);
-#pragma GCC unroll 16
-    for (int row = 0; row < kRows; ++row) {
-      sums[row][0] += a * x[kSpan * row + odd];
-      sums[row][1] += b * x[kSpan * row + odd];
-    }
-  }
-}
-
-#endif
+  int64_t panels() const { return CeilDiv(columns, kPanelWidth); }
+};
 
 // A few rows that share one read of the weights.
 struct Tile {
-  int rows;
-  const Input* x;     // [span of inputs][row][kSpan]
-  float* const* out;  // [row] -> [column]
-};
-
-struct PackedWeights {
-  const Bf16* data;
-  int64_t pairs, columns;
-
-  int64_t panels() const { return (columns + kPanelWidth - 1) / kPanelWidth; }
-  int64_t panel_size() const { return pairs * kPanelWidth * 2; }
-
-  // The weights of one output, clamped to those that exist: an embedding.
-  void CopyColumn(int64_t column, int64_t inputs, float* out) const {
-    column = std::clamp<int64_t>(column, 0, columns - 1);
-    const Bf16* from = data + column / kPanelWidth * panel_size() + column % kPanelWidth * 2;
-    for (int64_t i = 0; i < inputs; ++i) out[i] = Widen(from[i / 2 * kPanelWidth * 2 + i % 2]);
-  }
+  int size;
+  const int64_t* rows;
+  const char* x;  // As the format packs it.
 };
 
 // Out of line, or the compiler keeps the sums in memory for the whole loop.
 __attribute__((noinline)) inline void Store(float* out, int64_t room, Floats left, Floats right) {
-  const Floats both[2] = {left, right};
-  if (room >= kPanelWidth) {
-    std::memcpy(out, both, sizeof both);
-  } else {
-    std::memcpy(out, both, room * sizeof(float));
-  }
+  StoreSome(out, room, left);
+  StoreSome(out + kLanes, room - kLanes, right);
 }
 
-template <int kRows, int kPanels>
-void MultiplyPanels(const Tile& tile, const PackedWeights& weights, int64_t panel, int64_t apart) {
+template <typename Format, int kRows, int kPanels>
+void MultiplyPanels(const Tile& tile, const Product& product, int64_t words, int64_t panel,
+                    int64_t apart) {
   Floats sums[kPanels][kRows][2] = {};
-  const Bf16* stream = weights.data + panel * weights.panel_size();
-  const int64_t stride = apart * weights.panel_size();
-  for (int64_t pair = 0; pair < weights.pairs; ++pair, stream += 2 * kPanelWidth) {
-    const Input* x = tile.x + (pair & -kLanes) * 2 * kRows + (pair & (kLanes - 1)) * 2;
-#pragma GCC unroll 2
-    for (int p = 0; p < kPanels; ++p) {
-      Prefetch(stream + p * stride, 2 * kPanelWidth * sizeof(Bf16), kPrefetchBytes);
-      Accumulate<kRows>(sums[p], stream + p * stride, x);
-    }
-  }
-#pragma GCC unroll 2
+  const int64_t bytes = words * kStepBytes;
+  Format::Sum(sums, tile.x, static_cast<const char*>(product.weights) + panel * bytes,
+              apart * bytes, words);
+#pragma GCC unroll 4
   for (int p = 0; p < kPanels; ++p) {
     const int64_t column = (panel + p * apart) * kPanelWidth;
 #pragma GCC unroll 16
     for (int row = 0; row < kRows; ++row) {
-      Store(tile.out[row] + column, weights.columns - column, sums[p][row][0], sums[p][row][1]);
+      Store(product.out + tile.rows[row] * product.columns + column, product.columns - column,
+            sums[p][row][0], sums[p][row][1]);
     }
   }
 }
 
-template <int kRows = kTileRows>
-void MultiplyTile(const Tile& tile, const PackedWeights& weights, int64_t begin, int64_t end) {
+template <typename Format, int kRows = Format::kTileRows>
+void MultiplyTile(const Tile& tile, const Product& product, int64_t words, int64_t begin,
+                  int64_t end) {
   if constexpr (kRows > 1) {
-    if (tile.rows < kRows) return MultiplyTile<kRows - 1>(tile, weights, begin, end);
+    if (tile.size < kRows) return MultiplyTile<Format, kRows - 1>(tile, product, words, begin, end);
   }
-  if constexpr (kRows <= kTwoPanelRows) {
+  if constexpr (kRows <= Format::kTwoPanelRows) {
     const int64_t half = (end - begin) / 2;
-    for (int64_t i = 0; i < half; ++i) MultiplyPanels<kRows, 2>(tile, weights, begin + i, half);
+    for (int64_t i = 0; i < half; ++i) {
+      MultiplyPanels<Format, kRows, 2>(tile, product, words, begin + i, half);
+    }
     begin += 2 * half;
   }
-  for (; begin < end; ++begin) MultiplyPanels<kRows, 1>(tile, weights, begin, 0);
+  for (; begin < end; ++begin) MultiplyPanels<Format, kRows, 1>(tile, product, words, begin, 0);
 }
 
-// Rounds one row into its place in a tile of `rows`, and pads it with zeros to whole spans.
-inline void PackRow(const float* __restrict from, int64_t inputs, int rows, Input* __restrict to) {
-  for (; inputs >= kSpan; inputs -= kSpan, from += kSpan, to += rows * kSpan) {
-#pragma GCC unroll 1  // Or it is unrolled before it can be vectorised.
-    for (int i = 0; i < kSpan; ++i) to[i] = ToInput(from[i]);
-  }
-  for (int i = 0; inputs > 0 && i < kSpan; ++i) to[i] = ToInput(i < inputs ? from[i] : 0);
-}
-
-// Multiplies up to kBlockRows rows, split into tiles of nearly equal size.
-inline void MultiplyBlock(ThreadPool& pool, const float* const* x, float* const* out, int rows,
-                          int64_t inputs, const PackedWeights& weights) {
-  static thread_local std::vector<Input> scratch;
-  const int64_t padded = (inputs + kSpan - 1) / kSpan * kSpan;
-  scratch.resize(std::max<size_t>(scratch.size(), rows * padded));
-  Input* const packed = scratch.data();  // The caller's, also on the other threads.
-  const int count = (rows + kTileRows - 1) / kTileRows;
+// Multiplies up to kBlockRows `rows`, split into tiles of nearly equal size. `input(row)` gives
+// a row's values, which must last until its next call on that thread.
+template <typename Format, typename Input>
+void MultiplyBlock(ThreadPool& pool, const int64_t* rows, int size, int64_t inputs, Input input,
+                   const std::vector<Product>& products) {
+  static thread_local std::vector<Floats> scratch;
+  const int64_t row_bytes = Format::RowBytes(inputs), words = Format::Words(inputs);
+  scratch.resize(std::max<size_t>(scratch.size(), CeilDiv(size * row_bytes, sizeof(Floats))));
+  char* const packed = reinterpret_cast<char*>(scratch.data());  // Also on the other threads.
+  const int count = CeilDiv(size, Format::kTileRows);
   Tile tiles[kBlockRows];
   pool.Run(count, 1, [&](int64_t begin, int64_t end) {
     for (int t = begin; t < end; ++t) {
-      const int first = t * rows / count, size = (t + 1) * rows / count - first;
-      tiles[t] = {size, packed + first * padded, out + first};
-      for (int row = 0; row < size; ++row) {
-        PackRow(x[first + row], inputs, size, packed + first * padded + row * kSpan);
+      const int first = t * size / count, own = (t + 1) * size / count - first;
+      tiles[t] = {own, rows + first, packed + first * row_bytes};
+      for (int row = 0; row < own; ++row) {
+        Format::PackRow(input(rows[first + row]), inputs, row, own, packed + first * row_bytes);
       }
     }
   });
-  const int64_t grain = std::max<int64_t>(2, kGrainBytes / (weights.panel_size() * sizeof(Bf16)));
-  pool.Run(weights.panels(), grain, [&](int64_t begin, int64_t end) {
-    const int64_t step = count == 1 ? end - begin : 1;  // Later tiles find the panel in cache.
-    for (int64_t panel = begin; panel < end; panel += step) {
-      for (int t = 0; t < count; ++t) MultiplyTile(tiles[t], weights, panel, panel + step);
+
+  int64_t panels = 0;
+  for (const Product& product : products) panels += product.panels();
+  const int64_t grain = std::max<int64_t>(2, kGrainBytes / std::max<int64_t>(1, words * kStepBytes));
+  pool.Run(panels, grain, [&](int64_t begin, int64_t end) {
+    for (const Product& product : products) {
+      const int64_t first = std::max<int64_t>(begin, 0), last = std::min(end, product.panels());
+      const int64_t step = count == 1 ? last - first : 1;  // Later tiles find the panel in cache.
+      for (int64_t panel = first; panel < last; panel += step) {
+        for (int t = 0; t < count; ++t) {
+          MultiplyTile<Format>(tiles[t], product, words, panel, panel + step);
+        }
+      }
+      begin -= product.panels();
+      end -= product.panels();
     }
   });
 }
 
 inline bool IsZero(const float* row, int64_t size) {
-  return std::all_of(row, row + size, [](float value) { return value == 0; });
+  if (size > 0 && row[0] != 0) return false;
+  Ints largest = {};
+  for (int64_t i = 0; i < size; i += kLanes) {
+    largest = Larger(largest, Magnitude(LoadSome<Floats>(row + i, size - i)));
+  }
+  return Largest(largest) == 0;
 }
 
-// x is [rows][inputs] and out is [rows][columns]. Rows of zeros cost nothing: the models zero
-// their padding, so a bucket's unused positions and a batch's finished rows are free.
-inline void Matmul(ThreadPool& pool, const float* x, const Bf16* packed, float* out, int64_t rows,
-                   int64_t inputs, int64_t columns) {
-  const PackedWeights weights{packed, (inputs + 1) / 2, columns};
-  const float* block_x[kBlockRows];
-  float* block_out[kBlockRows];
+// Calls `block(rows, size)` on the rows that are not `idle`, up to kBlockRows at a time.
+template <typename Idle, typename Block>
+void InBlocks(int64_t rows, Idle idle, Block block) {
+  int64_t live[kBlockRows];
   int size = 0;
-  for (int64_t row = 0; row < rows; ++row, x += inputs, out += columns) {
-    if (IsZero(x, inputs)) {
-      std::fill_n(out, columns, 0.0f);
-    } else {
-      block_x[size] = x;
-      block_out[size++] = out;
-    }
-    if (size == kBlockRows || (size > 0 && row + 1 == rows)) {
-      MultiplyBlock(pool, block_x, block_out, size, inputs, weights);
-      size = 0;
-    }
+  for (int64_t row = 0; row < rows; ++row) {
+    if (!idle(row)) live[size++] = row;
+    if (size == kBlockRows || (size > 0 && row + 1 == rows)) block(live, std::exchange(size, 0));
   }
+}
+
+// x is [rows][inputs] and out is [rows][columns]. Rows of zeros cost nothing.
+inline void Matmul(ThreadPool& pool, const float* x, const void* packed, float* out, int64_t rows,
+                   int64_t inputs, int64_t columns) {
+  const auto input = [=](int64_t row) { return x + row * inputs; };
+  const auto idle = [=](int64_t row) {
+    return IsZero(input(row), inputs) && (std::fill_n(out + row * columns, columns, 0.0f), true);
+  };
+  InBlocks(rows, idle, [&](const int64_t* live, int size) {
+    MultiplyBlock<Bf16Format>(pool, live, size, inputs, input, {{packed, columns, out}});
+  });
 }
 
 }  // namespace specjax

@@ -16,12 +16,24 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
+
 constexpr int kSpan = 2 * kLanes;  // bfloat16 values in one register.
 
 using Bf16 = uint16_t;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 // Two bfloat16 values a lane: the even-numbered one in the low half, the odd one in the high.
 typedef uint32_t Pairs __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+
+constexpr float kRounder = 12582912.0f;  // Adding 1.5 * 2^23 leaves the nearest whole number.
+
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 template <typename T>
 inline T Load(const void* from) {
@@ -40,6 +52,34 @@ inline T LoadSome(const Element* from, int64_t count) {
   T value = {};
   if (count > 0) std::memcpy(&value, from, count * sizeof(Element));
   return value;
+}
+
+inline void StoreSome(float* to, int64_t count, Floats values) {
+  if (count >= kLanes) return static_cast<void>(std::memcpy(to, &values, sizeof values));
+  if (count > 0) std::memcpy(to, &values, count * sizeof(float));
+}
+
+// As bits, which order like the values do, with a NaN above them all.
+inline Ints Magnitude(Floats values) { return (Ints)values & 0x7fffffff; }
+inline Ints Larger(Ints a, Ints b) { return a > b ? a : b; }
+
+inline float Largest(Ints magnitudes) {
+  int32_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits = magnitudes[lane] > bits ? magnitudes[lane] : bits;
+  return Load<float>(&bits);
+}
+
+template <typename Vector>
+inline auto Total(Vector values) {
+  auto total = +values[0];
+  for (int lane = 1; lane < kLanes; ++lane) total += values[lane];
+  return total;
+}
+
+// The nearest whole numbers to values / scale, where none is above 127 scales.
+inline Ints Steps(Floats values, float scale) {
+  const Floats shifted = values * (scale > 1e-30f ? 1 / scale : 0) + kRounder;
+  return (Ints)((Pairs)shifted - (Pairs)(Floats{} + kRounder));
 }
 
 // a0 b0 a1 b1 ..., from lane kFrom on.
@@ -69,7 +109,6 @@ inline void Transpose(Pairs (&rows)[kLanes]) {
 
 // e^x for x <= 0, to about float32's precision: 2^n times a Taylor series. Keeps a NaN.
 inline Floats Exp(Floats x) {
-  constexpr float kRounder = 12582912.0f;  // Adding 1.5 * 2^23 leaves n in the low bits.
   const Floats shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
   const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts.
   Floats series = r * (1.0f / 720) + 1.0f / 120;

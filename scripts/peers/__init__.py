@@ -1,0 +1,1 @@
+"""specjax beside other engines. They run in an environment of their own."""

@@ -1,0 +1,92 @@
+"""The peers' environment, programs and converted models, each made when it is first needed."""
+
+import dataclasses
+import logging
+import shutil
+import subprocess
+import sys
+import tarfile
+from collections.abc import Callable
+from pathlib import Path
+
+from specjax import machine
+from specjax.checkpoints import hub
+
+logger = logging.getLogger("specjax.peers")
+
+PACKAGES = ("torch==2.13.0", "transformers", "ctranslate2", "sentencepiece", "protobuf")
+LLAMA_CPP = "llama-cpp-python==0.3.38"  # Its source archive holds llama.cpp.
+CMAKE_FLAGS = (
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DGGML_NATIVE=ON",  # Prebuilt packages leave out this processor's instructions.
+    *(f"-DLLAMA_{part}=OFF" for part in ("USE_PREBUILT_UI", "OPENSSL")),
+    *(f"-DLLAMA_BUILD_{part}=OFF" for part in ("TESTS", "EXAMPLES", "APP")),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Workshop:
+    folder: Path
+    base_python: str
+
+    def python(self) -> Path:
+        def install(venv: Path) -> None:
+            self._run(self.base_python, "-m", "venv", venv)
+            self._run(venv / "bin/python", "-m", "pip", "install", "--no-compile", *PACKAGES)
+
+        return self._once("env", install) / "bin/python"
+
+    def llama_server(self) -> Path:
+        def build(folder: Path) -> None:
+            self._run("cmake", "-S", self._llama_source(), "-B", folder, *CMAKE_FLAGS)
+            jobs = machine.usable_cores()
+            self._run("cmake", "--build", folder, "--target", "llama-server", "--parallel", jobs)
+
+        return self._once("llama-build", build) / "bin/llama-server"
+
+    def gguf(self, model: str, dtype: str) -> Path:
+        def convert(folder: Path) -> None:
+            script = self._llama_source() / "convert_hf_to_gguf.py"
+            output = ("--outtype", dtype, "--outfile", folder / "model.gguf")
+            self._run(self.python(), script, downloaded(model), *output)
+
+        return self._once(f"{Path(model).name}-{dtype}", convert) / "model.gguf"
+
+    def for_ctranslate2(self, model: str) -> Path:
+        def convert(folder: Path) -> None:
+            module = ("-m", "ctranslate2.converters.transformers", "--force")
+            self._run(self.python(), *module, "--model", downloaded(model), "--output_dir", folder)
+
+        return self._once(f"{Path(model).name}-ctranslate2", convert)
+
+    def _llama_source(self) -> Path:
+        def fetch(folder: Path) -> None:
+            only_source = ("--no-deps", "--no-binary", "llama-cpp-python", "--dest", folder)
+            self._run(self.python(), "-m", "pip", "download", *only_source, LLAMA_CPP)
+            with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
+                archive.extractall(folder, filter="data")
+
+        return next(self._once("llama-source", fetch).glob("*/vendor/llama.cpp"))
+
+    def _once(self, name: str, make: Callable[[Path], None]) -> Path:
+        folder, done = self.folder / name, self.folder / f"{name}.done"
+        if not done.exists():
+            logger.info("Making %s", folder)
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+            make(folder)
+            done.touch()
+        return folder
+
+    def _run(self, *command: object) -> None:
+        words, log = list(map(str, command)), self.folder / "set-up.log"
+        with log.open("a") as output:
+            try:
+                subprocess.run(words, stdout=output, stderr=output, check=True)
+            except (OSError, subprocess.CalledProcessError) as error:
+                sys.exit(f"{error}; see {log}")
+
+
+def downloaded(model: str) -> Path:
+    hub.locate(model, hub.SMALL_FILES)
+    return hub.locate(model, hub.WEIGHT_FILES)

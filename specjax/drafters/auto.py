@@ -1,0 +1,126 @@
+"""`k="auto"`: each round drafts as much as is likely to pay, and nothing if nothing is."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from specjax import defaults
+from specjax.core import Draft, Drafter, Outcome, Prefill, Tokens, Turn, rows, verify_gumbel
+from specjax.core.protocols import Pace, depth_of
+
+# What is believed of a place that has not been tried, and how many tries that belief is worth.
+FIRST_CHANCE, NEXT_CHANCE, TRUST = 0.7, 0.9, 2.0
+MEMORY = 0.995  # For each round. Failures fade, so a draft that was dropped gets another try.
+ASSUMED_COST = 0.15  # Of a drafted token, in plain steps, where none has been measured.
+
+
+class Tally(struct.PyTreeNode):
+    """How often each place of a draft was filled, and how often it was accepted; both [N]."""
+
+    offered: jax.Array
+    accepted: jax.Array
+
+    def chances(self) -> jax.Array:
+        """A place that has had few tries is taken to be a little worse than the one before it."""
+        chances, belief = [], jnp.float32(FIRST_CHANCE)
+        for offered, accepted in zip(self.offered, self.accepted, strict=True):
+            chances.append((accepted + TRUST * belief) / (offered + TRUST))
+            belief = NEXT_CHANCE * chances[-1]
+        return jnp.stack(chances)
+
+    def after(self, outcome: Outcome) -> Self:
+        size, emitted = self.offered.size, outcome.emitted
+        offered = rows.first(outcome.nodes.length - 1, size)
+        accepted = (outcome.path[..., None] == 1 + jnp.arange(size)) & emitted.mask[..., None]
+        return self.replace(
+            offered=MEMORY * self.offered + offered.sum(0),
+            accepted=MEMORY * self.accepted + accepted.sum((0, 1)),
+        )
+
+
+class AutoState(struct.PyTreeNode):
+    inner: Any
+    tally: Tally  # Of all rows.
+    costs: jax.Array  # [2, N + 1]: a round's time by its draft's size; if one row runs, and if all
+    ready: jax.Array  # False in a state of zeros, which stands in until `init` has run.
+    forced: jax.Array  # To time rounds, every draft gets this size; -1 otherwise.
+
+
+class AutoDrafter(struct.PyTreeNode):
+    """Cuts another drafter's drafts to the size that gives the most tokens for the time.
+
+    Under a coupled verifier no token depends on the draft, so its size may follow from timings and
+    from other rows. Under any other verifier, the size is fixed.
+    """
+
+    inner: Drafter
+    tally: Tally
+    costs: jax.Array | None = None  # As in `AutoState`. Without them, an engine measures them.
+    often_empty = True
+    verifier = verify_gumbel
+
+    @classmethod
+    def of(cls, inner: Drafter, costs: jax.Array | None = None) -> Self:
+        return cls(inner, Tally(jnp.zeros(inner.size), jnp.zeros(inner.size)), costs)
+
+    @property
+    def size(self) -> int:
+        return self.inner.size
+
+    @property
+    def depth(self) -> int:
+        return depth_of(self.inner)
+
+    @property
+    def hidden_layers(self) -> tuple[int, ...]:
+        return self.inner.hidden_layers
+
+    def init(self, prompt: Tokens, target: Prefill, room: int) -> AutoState:
+        assumed = jnp.tile(1 + ASSUMED_COST * jnp.arange(self.size + 1), (2, 1))
+        costs = jnp.asarray(assumed if self.costs is None else self.costs, jnp.float32)
+        inner = self.inner.init(prompt, target, room)
+        return AutoState(inner, self.tally, costs, jnp.bool_(True), jnp.int32(-1))
+
+    def propose(self, state: AutoState, turn: Turn) -> tuple[Draft, AutoState]:
+        pace = self._pace(state, turn.running) if turn.coupled else self._fixed_pace(defaults.K)
+        timed = state.forced >= 0
+        pace = jax.tree.map(lambda *of: jnp.where(timed, *of), self._fixed_pace(state.forced), pace)
+        running = turn.running & (pace.most > 0) & state.ready
+        # A timed round gets a text with nothing to copy and a draft that fails: the dearest case.
+        text = turn.history.tokens
+        unrepeated = jnp.where(timed, jnp.arange(text.ids.shape[1]), text.ids)
+        history = turn.history.replace(tokens=text.replace(ids=unrepeated))
+        draft, inner = self.inner.propose(
+            state.inner, turn.replace(history=history, running=running, pace=pace)
+        )
+        length = running * jnp.where(timed, pace.most, jnp.minimum(draft.length, pace.most))
+        tokens = jnp.where(timed, turn.target.vocab_size - 1, draft.tokens)
+        return draft.replace(tokens=tokens, length=length), state.replace(inner=inner)
+
+    def update(self, state: AutoState, outcome: Outcome) -> AutoState:
+        inner = self.inner.update(state.inner, outcome)
+        return state.replace(inner=inner, tally=state.tally.after(outcome))
+
+    def remember(self, state: AutoState) -> Self:
+        remember = getattr(self.inner, "remember", lambda _: self.inner)
+        # A copy, as the state's own arrays are spent by its next round.
+        return self.replace(inner=remember(state.inner), tally=jax.tree.map(jnp.copy, state.tally))
+
+    def _pace(self, state: AutoState, running: jax.Array) -> Pace:
+        one_row, all_rows = state.costs
+        costs = one_row + (all_rows - one_row) * (running.sum() - 1) / max(1, running.size - 1)
+        chances = state.tally.chances()
+        rates = (1 + jnp.cumulative_sum(chances, include_initial=True)) / costs
+        # A token pays if its chance is above the tokens that its time would give otherwise.
+        price = rates.max() * jnp.diff(costs, append=costs[-1:])[1:]
+        return Pace(jnp.argmax(rates).astype(jnp.int32), price / chances[0])
+
+    def _fixed_pace(self, most: jax.Array | int) -> Pace:
+        return Pace(jnp.asarray(most, jnp.int32), jnp.zeros(self.size))
+
+
+def without_auto(drafter: Any) -> Any:
+    """For a look at the drafts themselves, which an `AutoDrafter` may never ask for."""
+    return drafter.inner if isinstance(drafter, AutoDrafter) else drafter

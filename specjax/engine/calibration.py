@@ -1,0 +1,123 @@
+"""What a round costs on this machine at each size of draft, for `k="auto"`. Measured once."""
+
+import contextlib
+import hashlib
+import itertools
+import logging
+import re
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from specjax import cluster, machine
+from specjax.core import State
+from specjax.engine.encoding import Row
+from specjax.engine.packing import Shape, pack
+from specjax.engine.programs import Programs
+from specjax.engine.request import Settings
+from specjax.errors import InputError
+from specjax.folders import read_versioned, write_versioned
+from specjax.kernels import describe_kernel
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+FEWEST_SAMPLES, MOST_SAMPLES, SECONDS = 3, 12, 2.0
+HOPELESS = 0.8  # Once a round costs this share of a plain step for each token, more cannot pay.
+
+
+class Prices:
+    """Gives a state the `costs` for its number of rows: from a saved profile, or measured now."""
+
+    def __init__(self, programs: Programs) -> None:
+        self._programs = programs
+        self._costs: dict[int, np.ndarray] = {}
+
+    def prepare(self, shape: Shape, anew: bool = False) -> None:
+        """Call it before there is a state of this shape, since measuring needs room for one."""
+        if not self._programs.needs_costs or (shape.batch in self._costs and not anew):
+            return
+        file = self._profile(shape.batch)
+        costs = None if anew else cluster.on_leader(lambda: self._read(file))
+        if costs is None:
+            logger.info("Timing rounds for k auto (once for this machine and batch size)")
+            by_rows = {count: self._measure(shape, count) for count in sorted({1, shape.batch})}
+            costs = cluster.on_leader(lambda: _saved(file, [by_rows[1], by_rows[shape.batch]]))
+        self._costs[shape.batch] = np.array(costs, np.float32)
+
+    def added_to(self, state: State) -> State:
+        costs = self._costs.get(len(state.finish))
+        return state if costs is None else self._set(state, costs=costs)
+
+    def _set(self, state: State, **fields: np.ndarray) -> State:
+        old = state.drafter_state
+        new = {name: self._programs.like(getattr(old, name), one) for name, one in fields.items()}
+        return state.replace(drafter_state=old.replace(**new))
+
+    def _profile(self, batch: int) -> Path:
+        programs = self._programs
+        models = (
+            re.sub(r"0x\w+", "", str(programs.structure)),  # Without the functions' addresses.
+            [(np.shape(weight), str(getattr(weight, "dtype", ""))) for weight in programs.weights],
+        )
+        where = (describe_kernel(programs.weights), machine.describe_hardware(), jax.__version__)
+        name = hashlib.sha256(repr((models, where, batch)).encode()).hexdigest()[:16]
+        return machine.cache_dir() / "profiles" / f"{name}.json"
+
+    def _read(self, file: Path) -> list | None:
+        """None if it is missing or damaged, and so is measured again."""
+        with contextlib.suppress(InputError, OSError, KeyError, TypeError, ValueError):
+            costs = np.array(read_versioned(file, FORMAT_VERSION)["seconds"], float)
+            if costs.shape == (2, self._programs.drafter.size + 1) and (costs > 0).all():
+                return costs.tolist()
+        return None
+
+    def _measure(self, shape: Shape, running: int) -> list[float]:
+        """Seconds for a round with 0 to N drafted tokens, from the very program that decodes."""
+        programs, most = self._programs, self._programs.drafter.size
+        row = Row("", [0], Settings(max_new_tokens=shape.new_tokens), ())
+        state = programs.start(*pack([row] * running, shape), max_new_tokens=shape.new_tokens)
+
+        def seconds(size: int, rounds: int = 1) -> float:
+            nonlocal state
+            state = self._set(state, forced=np.array(size, np.int32))
+            started = time.perf_counter()
+            state = jax.block_until_ready(programs.run(state, rounds))[0]
+            return time.perf_counter() - started
+
+        seconds(0)  # Compiles.
+        sizes, samples, started = [0], [[seconds(0)]], time.perf_counter()
+        while sizes[-1] < most:
+            sizes.append(min(most, max(sizes[-1] + 1, sizes[-1] * 3 // 2)))
+            samples[0].append(seconds(sizes[-1]))
+            ratio = samples[0][-1] / samples[0][0]
+            if _agreed(sizes[-1] > 1 and ratio > HOPELESS * (sizes[-1] + 1)):
+                break
+        for count in itertools.count(1):
+            enough = count >= FEWEST_SAMPLES and time.perf_counter() - started > SECONDS
+            if _agreed(enough or count >= min(MOST_SAMPLES, shape.new_tokens // len(sizes) - 1)):
+                break
+            samples.append([seconds(size) for size in sizes])
+
+        # Other work on the machine only ever adds time, and a larger draft cannot cost less.
+        least = np.minimum.accumulate(np.min(samples, axis=0)[::-1])[::-1]
+        least -= min(least[0] / 2, *(seconds(0, rounds=0) for _ in range(3)))  # The call itself.
+        slope = (least[-1] - least[0]) / sizes[-1]
+        beyond = np.maximum(np.arange(most + 1) - sizes[-1], 0)
+        return (np.interp(range(most + 1), sizes, least) + slope * beyond).tolist()
+
+
+def _agreed(decision: bool) -> bool:
+    """Hosts must run the same rounds, whatever their own clocks say."""
+    return cluster.on_leader(lambda: bool(decision))
+
+
+def _saved(file: Path, costs: list) -> list:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_versioned(file, {"seconds": costs}, FORMAT_VERSION)
+    except (OSError, InputError) as error:
+        logger.warning("The timings will not be kept (set SPECJAX_CACHE_DIR): %s", error)
+    return costs

@@ -1,0 +1,32 @@
+"""Compiled programs, kept on disk."""
+
+import logging
+import os
+
+import jax
+
+from specjax import cluster, machine
+
+logger = logging.getLogger(__name__)
+
+
+def enable_compile_cache() -> None:
+    """Keeps compiled programs on disk, unless the user has set up or turned off JAX's cache."""
+    if (
+        jax.config.values["jax_compilation_cache_dir"]
+        or not jax.config.values["jax_enable_compilation_cache"]
+    ):
+        return
+    if cluster.size() > 1:
+        return  # Only process 0 would fill its cache, and the hosts must all run the same program.
+    folder = machine.cache_dir() / "programs"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(f"{folder} is read-only")
+    except OSError as error:
+        logger.warning("Compiled programs will not be kept (set SPECJAX_CACHE_DIR): %s", error)
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -1,0 +1,88 @@
+"""Which of a target's and a drafter's caches can go on from an earlier text's, and how."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from flax import struct
+from jax import lax
+
+from specjax.core import Drafter, Model, Prefill, State, Tokens
+from specjax.core.loop import hidden_layers_of
+from specjax.drafters import ModelPredictor, SharedIds
+from specjax.models import Transformer
+from specjax.models.cache import Cache, Source
+
+Known = tuple[Cache | Source, ...]  # One row's, for each of the `resumable` models.
+
+
+def resumable(target: Model, drafter: Drafter | None) -> list[Transformer]:
+    """The target, and a draft model that reads the same ids.
+
+    None if the drafter reads the target's hidden states, since a cache does not hold those.
+    """
+    if not isinstance(target, Transformer) or hidden_layers_of(drafter):
+        return []
+    predictors, models = nodes_in(drafter, ModelPredictor), nodes_in(drafter, Transformer)
+    alike = (
+        len(predictors) == len(models) == 1
+        and isinstance(predictors[0].vocabulary, SharedIds)
+        and models[0].is_encoder_decoder == target.is_encoder_decoder
+    )
+    return [target, *models] if alike else [target]
+
+
+def primed(models: tuple[Model, Drafter | None], known: Known) -> tuple[Any, Any]:
+    """Stand-ins for the two, whose `prefill` reads only what is not `known`."""
+    target, drafter = models
+    if len(known) == 2:
+        drafter = jax.tree.map(
+            lambda node: _Resuming(node, known[1]) if isinstance(node, Transformer) else node,
+            drafter,
+            is_leaf=lambda node: isinstance(node, Transformer),
+        )
+    return _Resuming(target, known[0]) if known else target, drafter
+
+
+def known_from(state: State, row: int, models: int, slots: int) -> Known:
+    """A copy of a row's first `slots`, in the caches of so many models."""
+    caches = [state.cache, *nodes_in(state.drafter_state, Cache)][:models]
+    parts = (cache if cache.source is None else cache.source for cache in caches)
+    return tuple(jax.tree.map(lambda array: _row_of(array, row, slots), part) for part in parts)
+
+
+def nothing_known(models: list[Transformer], slots: int) -> Known:
+    """Empty caches, so that one program reads a prompt whether or not a part of it is known."""
+    if not models or any(
+        model.is_encoder_decoder or model.partitioning.mesh is not None for model in models
+    ):
+        return ()
+    zeros = functools.cache(lambda like: jax.device_put(np.zeros(like.shape, like.dtype)))
+    outline = jax.eval_shape(lambda: tuple(model.empty_cache(1, slots) for model in models))
+    return jax.tree.map(zeros, outline)  # Layers share theirs.
+
+
+def nodes_in(tree: Any, kind: type) -> list[Any]:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [leaf for leaf in leaves if isinstance(leaf, kind)]
+
+
+@functools.partial(jax.jit, static_argnums=2)  # Layers are alike, so few programs are compiled.
+def _row_of(array: jax.Array, row: jax.Array, slots: int) -> jax.Array:
+    """Of a length [B], a mask [B, T], or a buffer [..., B, G, T, D]."""
+    array = lax.dynamic_slice_in_dim(array, row, 1, axis=max(0, array.ndim - 4))
+    if array.ndim == 1:
+        return array.clip(max=slots)
+    return array[:, :slots] if array.ndim == 2 else array[..., :slots, :]
+
+
+class _Resuming(struct.PyTreeNode):
+    model: Any
+    known: Cache | Source
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "model"), name)
+
+    def prefill(self, prompt: Tokens, room: int, hidden_layers: tuple[int, ...] = ()) -> Prefill:
+        return self.model.resume(self.known, prompt, room)

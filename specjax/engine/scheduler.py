@@ -1,0 +1,158 @@
+"""Continuous batching: a finished row's place goes to the next prompt. Results keep their order."""
+
+import collections
+import dataclasses
+import itertools
+import logging
+import operator
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from specjax import cluster
+from specjax.core import State
+from specjax.engine.batch import Batch, Slot, rounds_per_call
+from specjax.engine.completion import Completion
+from specjax.engine.encoding import Row
+from specjax.engine.packing import Shape, pack
+from specjax.engine.refilling import insert, spread
+
+if TYPE_CHECKING:
+    from specjax.engine.engine import Engine
+
+logger = logging.getLogger(__name__)
+
+LOOKAHEAD = 4  # A batch's shape suits the next rows, as many as fill it this many times.
+TOO_LONG = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    index: int  # The request's place.
+    text: str  # New since its last update.
+    completion: Completion | None  # In its last update.
+    row: Row
+
+
+class Scheduler:
+    """One pass through `rows`. It holds only those that are under way, and a few more."""
+
+    def __init__(self, engine: "Engine", rows: Iterable[Row], streaming: bool) -> None:
+        self._engine, self._rows, self._streaming = engine, iter(rows), streaming
+        self._waiting: collections.deque[Row] = collections.deque()
+        self._unreported: collections.deque[Slot] = collections.deque()
+        self._reported = 0
+        # The last state that was read, for as long as the next row has the same prompt.
+        self._fresh: tuple[Shape, State] | None = None
+
+    def updates(self) -> Iterator[Update]:
+        while self._look_ahead():
+            yield from self._one_batch()
+
+    def _one_batch(self) -> Iterator[Update]:
+        """Lasts until the rows run out, or call for another shape."""
+        engine, shape = self._engine, self._wanted_shape()
+        engine.prices.prepare(shape)
+        prompts = [row.prompt for row in itertools.islice(self._waiting, max(2, shape.batch))]
+        repeats = self._fresh is not None or len(set(map(tuple, prompts))) < len(prompts)
+        if repeats or (shape.batch > 1 and engine.prefixes.saves_work(prompts)):
+            batch = self._begin_empty(shape)
+        elif shape.batch == 1:
+            batch = yield from self._begin_alone(shape)
+        else:  # Nothing is shared, and an accelerator reads prompts quickest side by side.
+            batch = engine.begin([self._waiting.popleft() for _ in prompts], shape)
+            self._unreported += filter(None, batch.slots)
+
+        while True:
+            refilling = self._still_suits(shape)
+            for place in batch.free:
+                if refilling := refilling and self._next_fits(shape):
+                    self._admit(batch, place, shape)
+            if batch.done:
+                return
+            rounds = 1 if self._streaming else rounds_per_call(batch.running)
+            for place, slot in batch.advance(rounds, refilling and self._next_fits(shape)).items():
+                assert slot.completion is not None
+                engine.prefixes.keep(slot.row.prompt, slot.completion.tokens, batch.state, place)
+            yield from self._report()
+
+    def _begin_alone(self, shape: Shape) -> Generator[Update, None, Batch]:
+        """If someone is watching, the first token comes before the draft has read the prompt."""
+        engine, programs, slot = self._engine, self._engine.programs, self._take()
+        late = self._streaming and programs.can_start_late
+        inputs, known = pack([slot.row], shape), engine.prefixes.find(slot.row.prompt, shape.prompt)
+        state = programs.start(*inputs, max_new_tokens=shape.new_tokens, known=known, late=late)
+        batch = Batch(programs, [slot], engine.prices.added_to(state))
+        if late:
+            batch.advance(1, remember=False)
+            yield from self._report()
+            if not batch.done:
+                batch.state = engine.prices.added_to(programs.join(batch.state, inputs[0], known))
+        return batch
+
+    def _begin_empty(self, shape: Shape) -> Batch:
+        engine = self._engine
+        like = engine.programs.outline(pack([], shape), shape.new_tokens)
+        state = spread(self._read(self._waiting[0], shape), like)
+        return Batch(engine.programs, [None] * shape.batch, engine.prices.added_to(state))
+
+    def _admit(self, batch: Batch, place: int, shape: Shape) -> None:
+        engine, slot = self._engine, self._take()
+        inputs = engine.programs.partitioning.place(pack([slot.row], shape._replace(batch=1))[1:])
+        state = insert(batch.state, self._read(slot.row, shape), place, inputs)
+        batch.state, batch.slots[place] = engine.prices.added_to(state), slot
+        if not (self._look_ahead() and self._waiting[0].prompt == slot.row.prompt):
+            self._fresh = None
+
+    def _read(self, row: Row, shape: Shape) -> State:
+        """The row's state before its first round, as a batch of one."""
+        engine, shape = self._engine, shape._replace(batch=1)
+        if self._fresh is None or self._fresh[0] != shape:
+            known = engine.prefixes.find(row.prompt, shape.prompt)
+            state = engine.programs.start(
+                *pack([row], shape), max_new_tokens=shape.new_tokens, known=known
+            )
+            engine.prefixes.keep(row.prompt, [], state, 0)
+            self._fresh = shape, state
+        return self._fresh[1]
+
+    def _report(self) -> Iterator[Update]:
+        while self._unreported:
+            slot = self._unreported[0]
+            if slot.completion is None and not self._streaming:
+                return
+            text = "" if slot.stream is None else slot.stream.release()
+            yield Update(self._reported, text, slot.completion, slot.row)
+            if slot.completion is None:
+                return
+            if slot.completion.finish_reason == "error":
+                logger.error("Prompt %r failed: the target's logits are not finite", slot.row.id)
+            self._unreported.popleft()
+            self._reported += 1
+
+    def _take(self) -> Slot:
+        row = self._waiting.popleft()
+        cluster.require_same(row, "prompts or settings")
+        self._unreported.append(Slot(row, self._engine.text_stream(row)))
+        return self._unreported[-1]
+
+    def _look_ahead(self) -> Sequence[Row]:
+        wanted = LOOKAHEAD * self._engine.batch_size - len(self._waiting)
+        self._waiting += itertools.islice(self._rows, wanted)
+        return self._waiting
+
+    def _wanted_shape(self) -> Shape:
+        alone = self._engine.batch_size == 1
+        return self._engine.shape_of([self._waiting[0]] if alone else self._waiting)
+
+    def _still_suits(self, shape: Shape) -> bool:
+        """Buffers that are far too long for the rows to come are worth a new start."""
+        if not self._look_ahead() or (shape.batch == 1 and self._fresh is None):
+            return False
+        wanted = self._wanted_shape()
+        return TOO_LONG * (wanted.prompt + wanted.new_tokens) > shape.prompt + shape.new_tokens
+
+    def _next_fits(self, shape: Shape) -> bool:
+        if not self._look_ahead():
+            return False
+        own = self._engine.shape_of([self._waiting[0]])
+        return all(map(operator.le, own, shape))

@@ -1,0 +1,107 @@
+"""The forms that an [out, in] weight can take.
+
+It is plain, or packed for the native kernel as [panels, words, width, values in a word]: panels of
+`width` outputs, with four bytes of neighbouring inputs side by side, padded with zeros. Either can
+be `Int8`.
+"""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from specjax.kernels import build
+
+ALIGNMENT = 64  # JAX then takes over an array's memory, where it would copy another.
+
+
+class Int8(struct.PyTreeNode):
+    """Lossy: each output's weights as whole numbers up to 127, times that output's scale."""
+
+    values: jax.Array
+    scale: jax.Array  # [out] float32
+    dtype: jnp.dtype = struct.field(pytree_node=False)  # Of the weight that it stands for.
+
+    @property
+    def ndim(self) -> int:
+        return self.values.ndim
+
+
+Weight = jax.Array | Int8
+
+
+def is_packed(weight: Weight) -> bool:
+    return weight.ndim == 4
+
+
+@jax.jit
+def quantized(weight: jax.Array) -> Int8:
+    """From a plain weight, or a stack of them."""
+    wide = weight.astype(jnp.float32)
+    scale = jnp.abs(wide).max(-1) / 127
+    steps = jnp.round(wide / jnp.where(scale > 0, scale, 1)[..., None])
+    return Int8(steps.astype(jnp.int8), scale, weight.dtype)
+
+
+def pack(weight: np.ndarray, int8: bool = False) -> Weight:
+    """Rounds a weight to bfloat16 or int8, and lays it out for the native kernel."""
+    library, (outputs, inputs) = build.load_library(), weight.shape
+    halved = weight.dtype == jnp.bfloat16
+    weight = np.ascontiguousarray(weight, jnp.bfloat16 if halved else np.float32)
+    width, words = library.panel_width, library.handle.SpecjaxColumnWords(inputs, int8)
+    size = math.ceil(outputs / width) * words * width * 4
+    memory, scale = np.empty(size + ALIGNMENT, np.int8), np.empty(outputs, np.float32)
+    memory = memory[-memory.ctypes.data % ALIGNMENT :][:size]
+    results = memory.ctypes.data, scale.ctypes.data if int8 else None
+    library.handle.SpecjaxPack(weight.ctypes.data, not halved, outputs, inputs, *results)
+    panels = memory.reshape(-1, words, width, 4)
+    if int8:
+        return Int8(jax.device_put(panels), jax.device_put(scale), jnp.dtype(jnp.bfloat16))
+    return jax.device_put(panels.view(jnp.bfloat16))
+
+
+def unpack(packed: Weight, outputs: int, inputs: int) -> Weight:
+    if isinstance(packed, Int8):
+        return packed.replace(values=unpack(packed.values, outputs, inputs))
+    panels, _, width, _ = packed.shape
+    return packed.transpose(0, 2, 1, 3).reshape(panels * width, -1)[:outputs, :inputs]
+
+
+def take_rows(weight: Weight, rows: jax.Array, inputs: int) -> jax.Array:
+    """`weight[rows]` in float32, from any form, so that a tied embedding is stored once."""
+    if isinstance(weight, Int8):
+        scale = weight.scale.at[rows].get(mode="clip")
+        return take_rows(weight.values, rows, inputs) * scale[..., None]
+    if is_packed(weight):
+        return _native_rows(weight, rows.astype(jnp.int32), inputs)
+    return weight.at[rows].get(mode="clip").astype(jnp.float32)
+
+
+def select_outputs(weight: Weight, outputs: jax.Array, inputs: int) -> Weight:
+    """A weight in the same form that has only these outputs."""
+    if isinstance(weight, Int8):
+        values = select_outputs(weight.values, outputs, inputs)
+        return weight.replace(values=values, scale=weight.scale[outputs])
+    chosen = take_rows(weight, outputs, inputs).astype(weight.dtype)
+    if not is_packed(weight):
+        return chosen
+    _, words, width, in_a_word = weight.shape
+    chosen = jnp.pad(chosen, ((0, -len(chosen) % width), (0, words * in_a_word - inputs)))
+    return chosen.reshape(-1, width, words, in_a_word).transpose(0, 2, 1, 3)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _native_rows(packed: jax.Array, rows: jax.Array, inputs: int) -> jax.Array:
+    """Native because JAX 0.10 converts a whole bfloat16 table before it gathers from it."""
+    result = jax.ShapeDtypeStruct((*rows.shape, inputs), jnp.float32)
+    return jax.ffi.ffi_call("SpecjaxRows", result, vmap_method="sequential")(packed, rows)
+
+
+@_native_rows.defjvp
+def _take_tangent_rows(inputs: int, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    packed, rows = primals
+    table = unpack(tangents[0], packed.shape[0] * packed.shape[2], inputs)
+    return _native_rows(packed, rows, inputs), take_rows(table, rows, inputs)

@@ -1,0 +1,79 @@
+"""The steps around a sublayer's matmuls. With packed weights they are one native call.
+
+That saves most of a small model's overhead. It also fixes each row's rounding, where XLA's would
+depend on the shape of the pass, so bfloat16 speculation gives plain decoding's very tokens.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+from flax import struct
+
+from specjax.kernels.layouts import is_packed
+from specjax.kernels.project import Matrix, Normalising, native_norm, native_project
+from specjax.models.layers import ACTIVATIONS, Linear, Norm
+from specjax.models.partitioning import UNSPLIT, Partitioning
+from specjax.models.positions import rotate
+
+
+class Projection(struct.PyTreeNode):
+    """Calling it gives each linear layer's output; see `_in_xla` for what else is done to them."""
+
+    linears: tuple[Linear, ...]
+    norm: Norm | None = None
+    rotation: tuple[jax.Array, jax.Array] | None = None
+    residual: jax.Array | None = None
+    gain: float = struct.field(pytree_node=False, default=1.0)
+    activation: str | None = struct.field(pytree_node=False, default=None)
+    partitioning: Partitioning = struct.field(pytree_node=False, default=UNSPLIT)
+
+    def __call__(self, x: jax.Array) -> Sequence[jax.Array]:
+        return (_natively if is_packed(self.linears[0].weight.get_value()) else _in_xla)(self, x)
+
+
+def normed(norm: Norm, x: jax.Array, native: bool) -> jax.Array:
+    return _norm_natively(norm, x) if native else norm(x)
+
+
+def _in_xla(steps: Projection, x: jax.Array) -> list[jax.Array]:
+    x = x if steps.norm is None else steps.norm(x)
+    ys = [linear(x) for linear in steps.linears]
+    if steps.rotation is not None:  # Queries and keys, but not the values that come last.
+        ys[:-1] = (rotate(y, steps.rotation) for y in ys[:-1])
+    if steps.gain != 1:
+        ys[0] *= steps.gain
+    if steps.activation is not None:
+        activated = ACTIVATIONS[steps.activation](ys[0])
+        ys[0] = activated * ys[1] if len(ys) == 2 else activated
+    if steps.residual is not None:
+        # The residual stream is whole on every device of a row, so the all-reduce comes here.
+        ys[0] = steps.residual + steps.partitioning.constrain(ys[0], "batch")
+    return ys
+
+
+def _differentiated_as(reference: Callable, native: Callable) -> Callable:
+    function = jax.custom_jvp(native)
+    function.defjvp(lambda primals, tangents: jax.jvp(reference, primals, tangents))
+    return function
+
+
+def _bias_of(layer: Linear | Norm) -> jax.Array | None:
+    return None if layer.bias is None else layer.bias.get_value()
+
+
+def _normalising(norm: Norm) -> Normalising:
+    return Normalising(norm.weight.get_value(), _bias_of(norm), norm.epsilon)
+
+
+@functools.partial(_differentiated_as, _in_xla)
+def _natively(steps: Projection, x: jax.Array) -> list[jax.Array]:
+    matrices = [Matrix(one.weight.get_value(), one.outputs, _bias_of(one)) for one in steps.linears]
+    norm = None if steps.norm is None else _normalising(steps.norm)
+    after = (steps.rotation, steps.gain, steps.activation, steps.residual)
+    return list(native_project(x, matrices, norm, *after))
+
+
+@functools.partial(_differentiated_as, Norm.__call__)
+def _norm_natively(norm: Norm, x: jax.Array) -> jax.Array:
+    return native_norm(x, _normalising(norm))

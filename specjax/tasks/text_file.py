@@ -1,0 +1,94 @@
+"""A user's text file, however it is encoded, read a line at a time and as often as needed."""
+
+import codecs
+import contextlib
+import logging
+import re
+import shutil
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+from specjax.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_MARKS = (  # UTF-32's mark starts with UTF-16's, so it comes first.
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+_IN_MEMORY = 1 << 20  # Bytes of the copy; a longer one goes to a temporary file.
+_PIECE = 1 << 16
+
+
+class TextFile:
+    """It works on a copy, since a pipe can be read only once and a file may change meanwhile."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.name = "standard input" if str(path) == "-" else str(path)
+        self.suffix = Path(path).suffix.lower()
+        self._copy = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115 (closed with this)
+        weakref.finalize(self, self._copy.close)
+        try:
+            with contextlib.ExitStack() as stack:
+                named = None if str(path) == "-" else Path(path).expanduser()
+                source = stack.enter_context(named.open("rb")) if named else sys.stdin.buffer
+                shutil.copyfileobj(source, self._copy)
+        except OSError as error:
+            raise InputError(f"cannot read {self.name}: {error.strerror}") from error
+        self._encoding = self._find_encoding()
+        if any("\0" in piece for piece in self._decoded(self._encoding)):
+            raise InputError(
+                f"{self.name} is not a text file; save it as UTF-8 JSON Lines, CSV or text"
+            )
+
+    def lines(self) -> Iterator[str]:
+        """Each ends in \\n, but perhaps the last. No other character breaks a line."""
+        begun: list[str] = []
+        returns = ""  # Held back, as the next piece may start with their line feed.
+        for piece in self._decoded(self._encoding):
+            text = (returns + piece).rstrip("\r")
+            returns = (returns + piece)[len(text) :]
+            *ended, rest = re.split(r"\r*\n|\r", text)
+            for part in ended:
+                yield "".join([*begun, part, "\n"])
+                begun = []
+            begun.append(rest)
+        if last := "".join(begun) + "\n" * bool(returns):
+            yield last
+
+    def _pieces(self) -> Iterator[bytes]:
+        at = 0  # Its own, so that several readings can be under way.
+        while self._copy.seek(at) == at and (piece := self._copy.read(_PIECE)):
+            at += len(piece)
+            yield piece
+
+    def _decoded(self, encoding: str, errors: str = "strict") -> Iterator[str]:
+        return codecs.iterdecode(self._pieces(), encoding, errors)
+
+    def _find_encoding(self) -> str:
+        start = next(self._pieces(), b"")
+        encoding = next((name for mark, name in _MARKS if start.startswith(mark)), "utf-8")
+        line = 1
+        try:
+            for piece in self._decoded(encoding):
+                line += piece.count("\n")
+        except UnicodeDecodeError as error:
+            line += error.object.count(b"\n", 0, error.start)
+            # Any good UTF-8 character means a damaged UTF-8 file, not a Windows one.
+            if (
+                encoding != "utf-8"
+                or any("\ufffd" in piece for piece in self._decoded("cp1252", "replace"))
+                or not all(piece.isascii() for piece in self._decoded("utf-8", "ignore"))
+            ):
+                raise InputError(
+                    f"{self.name}, line {line}: not valid text; save it as UTF-8"
+                ) from error
+            logger.warning("%s is not UTF-8 (line %d); reading it as Windows-1252", self.name, line)
+            return "cp1252"
+        return encoding

@@ -1,0 +1,103 @@
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import specjax
+from specjax import Engine, machine
+from specjax.core import verify_block
+from specjax.drafters import AutoDrafter
+from specjax.engine.calibration import Prices
+from tests import toys
+
+TARGET = toys.constant([9, 0, 0])
+RIGHT, WRONG, UNSURE = TARGET, toys.constant([0, 9, 0]), toys.constant([0.01, 0, 0])
+
+
+def engine(draft, one_row=0.1, all_rows=None, target=TARGET, **changes):
+    """The two are what a drafted token costs, in plain steps."""
+    costs = 1 + np.outer([one_row, all_rows or one_row], np.arange(7))
+    return Engine(target, AutoDrafter.of(toys.drafting(draft, 6), jnp.float32(costs)), **changes)
+
+
+def sizes(completion):
+    return [one.drafted for one in completion.by_round]
+
+
+def test_a_good_draft_is_used_in_full():
+    assert sizes(engine(RIGHT).generate([1], max_new_tokens=70))[-4:-1] == [6, 6, 6]
+
+
+def test_a_chain_ends_where_the_draft_is_unsure():
+    assert max(sizes(engine(UNSURE).generate([1], max_new_tokens=70))) <= 2
+
+
+def test_a_useless_draft_is_dropped_and_then_tried_only_now_and_then():
+    useless = engine(WRONG)
+    first, _, later = (useless.generate([1], max_new_tokens=128) for _ in range(3))
+    assert first.drafted > later.drafted > 0
+    assert 0.1 * later.drafted / later.rounds < 0.02
+
+
+def test_a_full_batch_drafts_nothing_until_its_rows_have_ended():
+    requests = [specjax.Request([1, n % 3], specjax.Settings(max_new_tokens=n)) for n in (9, 40)]
+    short, long = engine(RIGHT, all_rows=1.0).generate(requests)
+    assert short.drafted == 0
+    assert not any(sizes(long)[:9])
+    assert all(sizes(long)[-4:-1])
+
+
+def test_a_seed_gives_plain_decodings_tokens_whatever_the_costs():
+    target, draft = toys.random_toy(0), toys.perturbed(toys.random_toy(0).table, 0.3)
+    settings = {"temperature": 1.0, "seed": 5, "max_new_tokens": 60}
+    plain = Engine(target).generate([1], **settings)
+    runs = [
+        engine(target.replace(table=draft), cost, target=target).generate([1], **settings)
+        for cost in (0.01, 0.3, 2.0)
+    ]
+    assert all(run.tokens == plain.tokens for run in runs)
+    assert runs[0].rounds < runs[1].rounds < runs[2].rounds == 60
+
+
+def test_under_a_verifier_that_is_not_coupled_the_size_is_fixed():
+    done = engine(WRONG, 2.0, verifier=verify_block).generate([1], max_new_tokens=20)
+    assert set(sizes(done)) == {3}
+    assert not isinstance(
+        specjax.load("random:llama-tiny", "lookup", verifier="token").drafter, AutoDrafter
+    )
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_when_streaming_the_first_token_comes_before_the_draft_reads(family, monkeypatch):
+    model = toys.tiny(family)
+    drafter = AutoDrafter.of(toys.drafting(model, 3), jnp.float32([[1, 1.1, 1.2, 1.3]] * 2))
+    auto, joined = Engine(model, drafter), []
+    join = auto.programs.join
+    monkeypatch.setattr(auto.programs, "join", lambda *given: joined.append(1) or join(*given))
+    request = specjax.Request([5, 6, 7], specjax.Settings(max_new_tokens=20))
+    updates = auto.updates(auto.encode([request]))
+    next(updates)
+    assert not joined
+    done = list(updates)[-1].completion
+    assert done.tokens == Engine(model).generate(request).tokens
+    assert sizes(done)[0] == 0
+    assert done.accepted == done.drafted > 5  # So the draft has read the prompt and that token.
+
+
+def test_costs_are_measured_once_and_again_if_their_file_is_damaged(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "cache_dir", lambda: tmp_path)
+    measure, measured = Prices._measure, []
+    monkeypatch.setattr(Prices, "_measure", lambda *given: measured.append(1) or measure(*given))
+
+    def use():
+        Engine(TARGET, AutoDrafter.of(toys.drafting(RIGHT, 6))).generate([1])
+        return len(measured)
+
+    assert [use(), use()] == [1, 1]
+    [file] = tmp_path.glob("profiles/*.json")
+    saved = json.loads(file.read_text())
+    assert saved["format_version"] == 1
+    assert (np.diff(saved["seconds"], prepend=0) >= 0).all()
+    file.write_text('{"format_version": 1, "seconds": [[0]]}')
+    assert use() == 2

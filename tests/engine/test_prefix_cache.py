@@ -1,0 +1,77 @@
+import functools
+
+import jax
+import pytest
+
+import specjax
+from specjax.engine.prefix_cache import PrefixCache
+
+HEADER = list(range(10, 50))
+pytestmark = pytest.mark.usefixtures("library")  # Whose results are the same to the last bit.
+
+
+@functools.cache
+def loaded(family):
+    target = f"random:{family}-tiny"
+    return specjax.load(target, f"{target}:0", k=2, draft_vocab=200, batch_size=1)
+
+
+def ask(engine, prompt):
+    return engine.generate(prompt, max_new_tokens=10, temperature=1.0, end_tokens=())
+
+
+def test_a_header_and_an_earlier_turn_are_reused_and_change_nothing():
+    engine, cold = loaded("llama").replace(), loaded("llama").replace(prefix_cache_mb=0)
+    first = ask(engine, [*HEADER, 1, 2])
+    next_turn = [*HEADER, 1, 2, *first.tokens, *range(100, 130)]  # In a longer bucket.
+    for prompt, reused in [
+        ([*HEADER, 3], 40),
+        (next_turn, 52),
+        (HEADER[:20], 20),
+        ([9, *HEADER], 0),
+    ]:
+        before = engine.prefixes.reused_tokens
+        assert ask(engine, prompt) == ask(cold, prompt)  # Logprobs and the draft's rounds too.
+        assert engine.prefixes.reused_tokens - before == reused
+    assert (cold.prefixes.reused_tokens, cold.prefixes.size) == (0, 0)
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+@pytest.mark.parametrize("spoilt", [0, 1], ids=["target", "draft"])
+def test_each_model_goes_on_from_what_was_kept(family, spoilt, monkeypatch):
+    engine = loaded(family).replace()
+    first = ask(engine, HEADER)
+    assert ask(engine, HEADER) == first
+    find = PrefixCache.find
+
+    def find_zeros(*arguments):
+        known = list(find(*arguments))
+        known[spoilt] = known[spoilt].replace(
+            layers=jax.tree.map(lambda x: 0 * x, known[spoilt].layers)
+        )
+        return tuple(known)
+
+    monkeypatch.setattr(PrefixCache, "find", find_zeros)
+    assert ask(engine, HEADER) != first
+
+
+def test_an_encoder_reuses_only_the_very_same_source():
+    engine = loaded("t5").replace()
+    for prompt in (HEADER, [*HEADER, 1], HEADER[:-1]):
+        ask(engine, prompt)
+    assert engine.prefixes.reused_tokens == 0
+
+
+def test_the_text_used_longest_ago_makes_room():
+    engine = loaded("llama").replace()
+    ask(engine, HEADER)
+    budget = 2 * engine.prefixes.size
+    cache = vars(engine)["prefixes"] = PrefixCache(engine.programs.resumable, budget)
+    for start in (0, 1, 0, 2):
+        ask(engine, [start, *HEADER])
+        assert cache.size <= budget
+    assert [cache.find([start, *HEADER], 64) is not None for start in range(3)] == [
+        True,
+        False,
+        True,
+    ]

@@ -1,0 +1,92 @@
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+from specjax import Engine, Request, Settings, load_model
+from specjax.checkpoints import ByteTokenizer
+from specjax.engine.programs import Programs
+from tests import toys
+
+
+def toy_engine(**changes):
+    drafter = toys.drafting(toys.random_toy(1, 6), 2)
+    return Engine(toys.random_toy(0, 6), drafter, **changes)
+
+
+def mixed(count):
+    """Each with settings of its own. Two need longer buffers, and one has many end tokens."""
+    draw = np.random.default_rng(0)
+    for index in range(count):
+        settings = Settings(
+            temperature=index % 3 / 2,
+            seed=index,
+            max_new_tokens=140 if index == 17 else int(draw.integers(0, 20)),
+            end_tokens=[5] * (9 if index == 25 else index % 2),
+        )
+        length = 70 if index == 21 else 1 + index % 4
+        yield Request(draw.integers(0, 6, length).tolist(), settings)
+
+
+def calls_of(monkeypatch, name):
+    calls, original = [], getattr(Programs, name)
+
+    def spy(self, *arguments, **options):
+        calls.append(original(self, *arguments, **options))
+        return calls[-1]
+
+    monkeypatch.setattr(Programs, name, spy)
+    return calls
+
+
+def test_refilled_rows_give_what_they_give_alone_and_in_order():
+    alone = list(toy_engine(batch_size=1).complete(mixed(30)))
+    assert list(toy_engine(batch_size=3).complete(mixed(30))) == alone
+    assert [one.id for one in alone] == list(range(30))
+
+
+def test_short_rows_do_not_wait_for_a_long_one(monkeypatch):
+    runs = calls_of(monkeypatch, "run")
+    limits = [12, *[1] * 12]
+    requests = [
+        Request([1, at % 6, at // 6], Settings(max_new_tokens=n)) for at, n in enumerate(limits)
+    ]
+    engine = toy_engine(batch_size=2).replace(drafter=None)
+    updates = list(engine.updates(engine.encode(requests), streaming=True))
+    assert [len(one.completion.tokens) for one in updates if one.completion] == limits
+    assert len(runs) == 12  # A round each. In fixed pairs it would take 18.
+
+
+def test_an_endless_source_is_read_only_a_little_ahead():
+    read = itertools.count()
+    source = (Request([1, next(read) % 6], Settings(max_new_tokens=5)) for _ in itertools.count())
+    assert len(list(itertools.islice(toy_engine(batch_size=3).complete(source), 50))) == 50
+    assert next(read) <= 50 + 6 * 3
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_samples_share_one_reading_of_the_prompt(monkeypatch, batch_size):
+    engine, settings = toy_engine(batch_size=batch_size), {"temperature": 1.0, "max_new_tokens": 12}
+    apart = [engine.generate([1, 2], seed=7 + i * 2**32, **settings) for i in range(5)]
+    starts = calls_of(monkeypatch, "start")
+    assert engine.sample([1, 2], 5, seed=7, **settings) == apart
+    assert len(starts) == 1
+    assert len({tuple(one.tokens) for one in apart}) == 5
+
+
+def test_rows_are_refilled_and_prefixes_reused_on_a_mesh():
+    def engine(**layout):
+        model = load_model("random:llama-tiny", "float32", **layout)
+        return Engine(model, toys.drafting(model.first_layers(1), 2), ByteTokenizer(), batch_size=2)
+
+    requests = [
+        Request(f"The same long header. {one.prompt[:9]}", one.settings) for one in toys.RAGGED
+    ]
+    split = engine(partitioning=toys.on_mesh("data=2,model=2"))
+    plain = engine().replace(prefix_cache_mb=0)
+    assert [one.tokens for one in split.complete(requests)] == [
+        one.tokens for one in plain.complete(requests)
+    ]
+    assert split.prefixes.reused_tokens >= 4 * 22
+    assert len(jax.tree.leaves(split.target)[0].devices()) == 4
