@@ -10,6 +10,7 @@ TREE_RATES = (0.7, 0.11, 0.045, 0.025, 0.016, 0.012, 0.009, 0.007)
 RECYCLE_RATES = (0.45, 0.09, 0.045, 0.03, 0.02, 0.015, 0.012, 0.01)
 # The longest draft under k auto. Only the native kernels pay nothing for its empty places.
 AUTO_K, NATIVE_AUTO_K = 4, 8
+AUTO_PLACES, CPU_AUTO_PLACES = 256, 24  # For all the drafts of a batch.
 BATCH_SIZE = 8
 PREFIX_CACHE_MB = 1024
 MAX_NEW_TOKENS = 128

@@ -173,8 +173,8 @@ def load_models(
     native = runs_natively(kernel, dtype, on_mesh=mesh is not None)
     in_int8 = [q == "int8" or (q == "auto" and native) for q in quantize or ["none"] * len(layouts)]
     needed, free = 0, machine.free_memory(mesh)
-    for checkpoint, layout, int8 in zip(checkpoints, layouts, in_int8, strict=True):
-        size = bytes_per_device(declare_model(checkpoint.config, dtype, layout))
+    models = [declare_model(c.config, dtype, p) for c, p in zip(checkpoints, layouts, strict=True)]
+    for size, int8 in zip(map(bytes_per_device, models), in_int8, strict=True):
         needed += size // jnp.dtype(dtype).itemsize if int8 else size
     if 1.05 * needed > free:  # Leave something for caches and compiling.
         raise InputError(
@@ -184,10 +184,10 @@ def load_models(
             "splits it over more memory"
         )
     opened = [checkpoint.open_weights() for checkpoint in checkpoints]
-    models: list[Transformer] = []
-    for (config, read), partitioning, int8 in zip(opened, layouts, in_int8, strict=True):
-        models.append(declare_model(config, dtype, partitioning))
-        fill(models[-1], read, native, int8)
+    for index, (config, read) in enumerate(opened):
+        if config != models[index].config:
+            models[index] = declare_model(config, dtype, layouts[index])
+        fill(models[index], read, native, in_int8[index])
     return models
 
 

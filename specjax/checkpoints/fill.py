@@ -13,6 +13,7 @@ from flax import nnx
 from specjax.checkpoints.random_weights import Index, RandomWeights
 from specjax.errors import InputError
 from specjax.kernels import build
+from specjax.kernels.arena import Arena
 from specjax.kernels.layouts import pack, quantized
 from specjax.models.layers import Linear, declared_weights
 
@@ -69,13 +70,14 @@ def runs_natively(kernel: str, dtype: str, on_mesh: bool = False) -> bool:
 def fill(model: nnx.Module, read: ReadWeight, native: bool = False, int8: bool = False) -> None:
     """Reads every weight into `model`. `int8` applies to those that are multiplied by."""
     multiplied = {id(node.weight) for _, node in nnx.iter_graph(model) if isinstance(node, Linear)}
+    arena = Arena()
     # Largest first: its temporary copies then come while memory is still empty.
     weights = sorted(declared_weights(model).items(), key=lambda item: -weight_bytes(item[1]))
     for path, weight in weights:
         declared, to_int8 = weight.get_value(), int8 and id(weight) in multiplied
         if native and declared.dtype == jnp.bfloat16:
             axes = (*weight.logical_axes, None, None)
-            packed = pack(_read_whole(read, path, weight), to_int8)
+            packed = pack(_read_whole(read, path, weight), to_int8, arena)
             weight.set_metadata(unpacked_shape=declared.shape, logical_axes=axes)
             weight.set_value(packed)
             continue
@@ -83,7 +85,9 @@ def fill(model: nnx.Module, read: ReadWeight, native: bool = False, int8: bool =
         if weight.logical_axes[0] == "layer":
             paths = [path.replace(".all.", f".{layer}.") for layer in range(len(declared))]
         if declared.sharding is None:
-            array = jax.device_put(np.asarray(_read_whole(read, path, weight), declared.dtype))
+            array = jax.device_put(
+                np.array(_read_whole(read, path, weight), declared.dtype, order="C")
+            )
         elif isinstance(read, RandomWeights):
             array = read.on_devices(paths, weight)
         else:

@@ -1,10 +1,8 @@
 """Reads a model's weights from safetensors files, a slice at a time and without torch."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
+import json
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +16,7 @@ from specjax.errors import InputError
 from specjax.models import Config
 from specjax.models.layers import declared_weights
 
-_FLOATS = ("BF16", "F16", "F32", "F64")
+_FLOATS = {"BF16": jnp.bfloat16, "F16": "<f2", "F32": "<f4", "F64": "<f8"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,18 +25,25 @@ class _Tensor:
     key: str
     shape: tuple[int, ...]
     dtype: str
+    offset: int  # In the file.
 
 
-@contextlib.contextmanager
-def _opened(file: Path) -> Iterator[Any]:
+def _tensors_in(file: Path) -> list[_Tensor]:
+    """The library checks the header. It gives no offsets, and would copy each tensor it reads."""
     try:
-        with safetensors.safe_open(file, framework="numpy") as handle:
-            yield handle
+        with safetensors.safe_open(file, framework="numpy"), file.open("rb") as stream:
+            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+            start = stream.tell()
     except (safetensors.SafetensorError, OSError) as error:
         raise InputError(
             f"the weights file {file} is missing, cut off or damaged ({error}); "
             "download or copy it again"
         ) from error
+    return [
+        _Tensor(file, key, tuple(one["shape"]), one["dtype"], start + one["data_offsets"][0])
+        for key, one in header.items()
+        if key != "__metadata__"
+    ]
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -62,11 +67,7 @@ class StoredWeights:
         self._folder = folder
         self._tensors: dict[str, _Tensor] = {}
         for file in _weight_files(folder):
-            with _opened(file) as handle:
-                for key in handle.keys():  # noqa: SIM118 (not a dict)
-                    header = handle.get_slice(key)
-                    tensor = _Tensor(file, key, tuple(header.get_shape()), header.get_dtype())
-                    self._tensors[hf_names.canonical(key)] = tensor
+            self._tensors |= {hf_names.canonical(one.key): one for one in _tensors_in(file)}
         stored = [name for name in (*EMBEDDINGS, HEAD) if name in self._tensors]
         self._embedding = stored[0] if stored else EMBEDDINGS[0]
         # A stored head wins over a config that says tied, unless it is just a copy.
@@ -91,21 +92,22 @@ class StoredWeights:
         return hf_names.stored_as(self.config, path)
 
     def _read(self, name: str, index: Index) -> np.ndarray:
-        # Opened for each read: a file that stays mapped counts against memory as it is read.
+        # Mapped for each read: a file that stays mapped counts against memory as it is read.
         tensor = self._tensors[name]
-        with _opened(tensor.file) as handle:
-            if all(
-                part.stop - part.start == n for part, n in zip(index, tensor.shape, strict=True)
-            ):
-                return handle.get_tensor(tensor.key)
-            return handle.get_slice(tensor.key)[index]
+        mapped = np.memmap(tensor.file, _FLOATS[tensor.dtype], "r", tensor.offset, tensor.shape)
+        return np.asarray(mapped[index])
 
     def _equal(self, first: str, second: str) -> bool:
         shape = self._tensors[first].shape
         rest = [slice(0, size) for size in shape[1:]]
         pieces = ((slice(at, min(at + 4096, shape[0])), *rest) for at in range(0, shape[0], 4096))
-        return shape == self._tensors[second].shape and all(
-            np.array_equal(self._read(first, rows), self._read(second, rows)) for rows in pieces
+        floats = all(self._tensors[name].dtype in _FLOATS for name in (first, second))
+        return (
+            floats
+            and shape == self._tensors[second].shape
+            and all(
+                np.array_equal(self._read(first, rows), self._read(second, rows)) for rows in pieces
+            )
         )
 
     def _check(self) -> None:

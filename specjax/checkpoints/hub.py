@@ -8,10 +8,7 @@ from typing import Any
 
 from specjax.errors import InputError
 
-SMALL_FILES = [
-    "config.json",
-    "generation_config.json",
-    "model.safetensors.index.json",
+TOKENIZER_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -21,6 +18,12 @@ SMALL_FILES = [
     "spiece.model",
     "tokenizer.model",
     "chat_template.jinja",
+]
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    *TOKENIZER_FILES,
 ]
 WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
 

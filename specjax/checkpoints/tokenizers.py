@@ -1,6 +1,8 @@
 """Text to token ids and back."""
 
+import hashlib
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -146,9 +148,23 @@ class HubTokenizer:
         self._inner.save_pretrained(folder)
 
 
+_IN_USE = weakref.WeakValueDictionary[tuple[str, str], HubTokenizer]()
+
+
 def find_tokenizer(folder: Path) -> Tokenizer | None:
+    """Folders with the same files share one, as a target and its draft mostly can."""
     files = ("tokenizer.json", "vocab.json", "spiece.model", "tokenizer.model")
-    return HubTokenizer(folder) if any((folder / name).exists() for name in files) else None
+    if not any((folder / name).exists() for name in files):
+        return None
+    digest = hashlib.sha256()
+    with reading(folder):
+        for file in (folder / name for name in hub.TOKENIZER_FILES):
+            digest.update(repr(file.exists() and (file.name, file.stat().st_size)).encode())
+            digest.update(file.read_bytes() if file.exists() else b"")
+    # The model's type may choose the tokenizer's class.
+    config = hub.read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    key = digest.hexdigest(), repr([config.get(name) for name in ("model_type", "tokenizer_class")])
+    return _IN_USE.get(key) or _IN_USE.setdefault(key, HubTokenizer(folder))
 
 
 def load_tokenizer(name: str, for_encoder: bool) -> Tokenizer:
@@ -171,6 +187,8 @@ def load_tokenizer(name: str, for_encoder: bool) -> Tokenizer:
 
 def first_difference(first: Tokenizer, second: Tokenizer) -> str | None:
     """An id that the two read differently, in words. Ids that only one of them has are fine."""
+    if first is second:
+        return None
     ours, theirs = ({i: piece for piece, i in t.vocabulary().items()} for t in (first, second))
     for index in sorted(ours.keys() & theirs.keys()):
         if ours[index] != theirs[index]:

@@ -173,7 +173,9 @@ def propose(
     draft, drafter_state = proposed
     draft = draft.with_probs(vocab_size)
     shapes = (draft.tokens.shape, draft.probs.shape, draft.length.shape)
-    expected = ((batch, drafter.size), (batch, drafter.size, vocab_size), (batch,))
+    # Only a coupled verifier's tokens stay the same if the draft's width follows the batch's size.
+    size = min(drafter.size, draft.tokens.shape[-1]) if coupled else drafter.size
+    expected = ((batch, size), (batch, size, vocab_size), (batch,))
     if shapes != expected or draft.probs.dtype != jnp.float32:
         raise InputError(
             f"{type(drafter).__name__}.propose must give tokens, float32 probs and length "
@@ -182,7 +184,7 @@ def propose(
     # An id outside the vocabulary has no q, so it was picked without chance and may be dropped.
     foreign = (draft.tokens < 0) | (draft.tokens >= vocab_size)
     length = jnp.clip(draft.length, 0, rows.first_true(foreign)).astype(jnp.int32)
-    tokens = jnp.where(rows.first(length, drafter.size), draft.tokens, 0).astype(jnp.int32)
+    tokens = jnp.where(rows.first(length, size), draft.tokens, 0).astype(jnp.int32)
     cache = state.cache if draft.cache is None else draft.cache
     return (
         draft.replace(tokens=tokens, length=length, cache=None),

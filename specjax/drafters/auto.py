@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from specjax import defaults
-from specjax.core import Draft, Drafter, Outcome, Prefill, Tokens, Turn, rows, verify_gumbel
+from specjax.core import Draft, Drafter, Outcome, Prefill, Tokens, Tree, Turn, rows, verify_gumbel
 from specjax.core.protocols import Pace, depth_of
 
 # What is believed of a place that has not been tried, and how many tries that belief is worth.
@@ -58,12 +58,14 @@ class AutoDrafter(struct.PyTreeNode):
     inner: Drafter
     tally: Tally
     costs: jax.Array | None = None  # As in `AutoState`. Without them, an engine measures them.
+    # Empty places cost time too, so a batch's drafts have about so many in all.
+    places: int = struct.field(pytree_node=False, default=2**20)
     often_empty = True
     verifier = verify_gumbel
 
     @classmethod
-    def of(cls, inner: Drafter, costs: jax.Array | None = None) -> Self:
-        return cls(inner, Tally(jnp.zeros(inner.size), jnp.zeros(inner.size)), costs)
+    def of(cls, inner: Drafter, costs: jax.Array | None = None, **fields: int) -> Self:
+        return cls(inner, Tally(jnp.zeros(inner.size), jnp.zeros(inner.size)), costs, **fields)
 
     @property
     def size(self) -> int:
@@ -77,6 +79,9 @@ class AutoDrafter(struct.PyTreeNode):
     def hidden_layers(self) -> tuple[int, ...]:
         return self.inner.hidden_layers
 
+    def width(self, batch: int) -> int:
+        return min(self.size, max(2, self.places // batch))
+
     def init(self, prompt: Tokens, target: Prefill, room: int) -> AutoState:
         assumed = jnp.tile(1 + ASSUMED_COST * jnp.arange(self.size + 1), (2, 1))
         costs = jnp.asarray(assumed if self.costs is None else self.costs, jnp.float32)
@@ -87,6 +92,8 @@ class AutoDrafter(struct.PyTreeNode):
         pace = self._pace(state, turn.running) if turn.coupled else self._fixed_pace(defaults.K)
         timed = state.forced >= 0
         pace = jax.tree.map(lambda *of: jnp.where(timed, *of), self._fixed_pace(state.forced), pace)
+        width = self.width(len(turn.running)) if turn.coupled else self.size
+        pace = pace.replace(most=jnp.minimum(pace.most, width))
         running = turn.running & (pace.most > 0) & state.ready
         # A timed round gets a text with nothing to copy and a draft that fails: the dearest case.
         text = turn.history.tokens
@@ -97,7 +104,8 @@ class AutoDrafter(struct.PyTreeNode):
         )
         length = running * jnp.where(timed, pace.most, jnp.minimum(draft.length, pace.most))
         tokens = jnp.where(timed, turn.target.vocab_size - 1, draft.tokens)
-        return draft.replace(tokens=tokens, length=length), state.replace(inner=inner)
+        draft = _narrowed(draft.replace(tokens=tokens, length=length), width)
+        return draft, state.replace(inner=inner)
 
     def update(self, state: AutoState, outcome: Outcome) -> AutoState:
         inner = self.inner.update(state.inner, outcome)
@@ -113,12 +121,23 @@ class AutoDrafter(struct.PyTreeNode):
         costs = one_row + (all_rows - one_row) * (running.sum() - 1) / max(1, running.size - 1)
         chances = state.tally.chances()
         rates = (1 + jnp.cumulative_sum(chances, include_initial=True)) / costs
+        rates = rates[: 1 + self.width(running.size)]
         # A token pays if its chance is above the tokens that its time would give otherwise.
         price = rates.max() * jnp.diff(costs, append=costs[-1:])[1:]
         return Pace(jnp.argmax(rates).astype(jnp.int32), price / chances[0])
 
     def _fixed_pace(self, most: jax.Array | int) -> Pace:
         return Pace(jnp.asarray(most, jnp.int32), jnp.zeros(self.size))
+
+
+def _narrowed(draft: Draft, width: int) -> Draft:
+    if width == draft.tokens.shape[1]:
+        return draft
+    tree = draft.tree and Tree.from_parents(
+        draft.parents[:, :width], min(width, draft.tree.max_depth)
+    )
+    probs = None if draft.probs is None else draft.probs[:, :width]
+    return draft.replace(tokens=draft.tokens[:, :width], probs=probs, tree=tree)
 
 
 def without_auto(drafter: Any) -> Any:

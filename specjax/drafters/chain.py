@@ -43,6 +43,9 @@ class ChainDrafter(PredictorDrafter):
         return self.k
 
     def propose(self, state: Any, turn: Turn) -> tuple[Draft, Any]:
+        # A coupled verifier reads no q, and a paced draft is often empty: its zeros would be waste.
+        gives_q = turn.pace is None or not turn.coupled
+
         def draw_one(so_far: _Progress) -> _Progress:
             at, going, sure, history, draft, state = so_far
             last = Tokens(history.tokens.last[:, None], going.astype(jnp.int32))
@@ -55,7 +58,7 @@ class ChainDrafter(PredictorDrafter):
             history = history.append(Tokens(token[:, None], going.astype(jnp.int32)))
             draft = Draft(
                 draft.tokens.at[:, at].set(token),
-                draft.probs.at[:, at].set(probs[:, 0]),
+                draft.probs.at[:, at].set(probs[:, 0]) if gives_q else None,
                 draft.length + going,
                 cache=cache,
             )
@@ -72,7 +75,7 @@ class ChainDrafter(PredictorDrafter):
         most = self.k if turn.pace is None else jnp.minimum(self.k, turn.pace.most)
         empty = Draft(
             jnp.zeros((batch, self.k), jnp.int32),
-            jnp.zeros((batch, self.k, turn.target.vocab_size), jnp.float32),
+            jnp.zeros((batch, self.k, turn.target.vocab_size), jnp.float32) if gives_q else None,
             jnp.zeros(batch, jnp.int32),
             cache=turn.cache,
         )

@@ -66,10 +66,10 @@ class ModelPredictor(struct.PyTreeNode):
             missed = jnp.clip(unread - (cached - state.cached) - later, 0, slots)
             backlog = rows.take(text.ids, cached[:, None] + jnp.arange(slots))
             tokens = Tokens(jnp.where(first, backlog, own), jnp.where(first, missed, length))
-            output, cache = self.model.extend(cache, tokens, offset, tree)
             wanted = jnp.where(first, missed[:, None] - 1, jnp.arange(count))
+            logits, cache = self._logits_at(wanted, cache, tokens, offset, tree)
             done = jnp.minimum(missed, text.length - 1 - cached).clip(0)  # The root stays pending.
-            return self.model.commit(cache, done), cached + done, rows.take(output.logits, wanted)
+            return self.model.commit(cache, done), cached + done, logits
 
         logits = jnp.zeros((batch, count, self.model.vocab_size), jnp.float32)
         carry = (state.cache, state.cached, logits)
@@ -83,6 +83,14 @@ class ModelPredictor(struct.PyTreeNode):
         logits = jnp.where((length > 0)[:, None, None], logits, jnp.nan)
         state = ModelState(cache, text.replace(ids=ids), cached, read, state.spare)
         return self.vocabulary.target_logits(logits), state, turn.cache
+
+    def _logits_at(self, places: jax.Array, *arguments: Any) -> tuple[jax.Array, Any]:
+        model: Any = self.model
+        if getattr(model, "takes_only", False):  # The head is much of a small model.
+            output, cache = model.extend(*arguments, only=places)
+            return output.logits, cache
+        output, cache = model.extend(*arguments)
+        return rows.take(output.logits, places), cache
 
     def update(self, state: ModelState, outcome: Outcome) -> ModelState:
         most = state.spare + self.vocabulary.stretch * outcome.emitted.length

@@ -103,6 +103,7 @@ class Trimmed(struct.PyTreeNode):
 
     model: Transformer
     head: TrimmedHead
+    takes_only = True
 
     @classmethod
     def of(cls, model: Transformer, tokens: np.ndarray) -> Self:
@@ -132,9 +133,12 @@ class Trimmed(struct.PyTreeNode):
         offset: jax.Array | int = 0,
         tree: Tree | None = None,
         hidden_layers: tuple[int, ...] = (),
+        only: jax.Array | None = None,
     ) -> tuple[Output, TrimmedCache]:
         # XLA drops the whole head, whose logits nobody reads.
-        output, inner = self.model.extend(cache.inner, tokens, offset, tree, (*hidden_layers, -1))
+        output, inner = self.model.extend(
+            cache.inner, tokens, offset, tree, (*hidden_layers, -1), only=only
+        )
         *hidden, x = output.hidden
         logits = self.head.logits(x, cache.prompt_head)
         return Output(logits, tuple(hidden)), cache.replace(inner=inner)

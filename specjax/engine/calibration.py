@@ -76,7 +76,8 @@ class Prices:
 
     def _measure(self, shape: Shape, running: int) -> list[float]:
         """Seconds for a round with 0 to N drafted tokens, from the very program that decodes."""
-        programs, most = self._programs, self._programs.drafter.size
+        programs, drafter = self._programs, self._programs.drafter
+        most, width = drafter.size, drafter.width(shape.batch)
         row = Row("", [0], Settings(max_new_tokens=shape.new_tokens), ())
         state = programs.start(*pack([row] * running, shape), max_new_tokens=shape.new_tokens)
 
@@ -89,8 +90,8 @@ class Prices:
 
         seconds(0)  # Compiles.
         sizes, samples, started = [0], [[seconds(0)]], time.perf_counter()
-        while sizes[-1] < most:
-            sizes.append(min(most, max(sizes[-1] + 1, sizes[-1] * 3 // 2)))
+        while sizes[-1] < width:
+            sizes.append(min(width, max(sizes[-1] + 1, sizes[-1] * 3 // 2)))
             samples[0].append(seconds(sizes[-1]))
             ratio = samples[0][-1] / samples[0][0]
             if _agreed(sizes[-1] > 1 and ratio > HOPELESS * (sizes[-1] + 1)):

@@ -104,8 +104,10 @@ class Method:
             return None
         given = (target, tokenizer, model, model_tokenizer, counted_texts)
         if self.auto and self.kind != "factory":
+            on_cpu = jax.default_backend() == "cpu"
+            places = max(self.tree, defaults.CPU_AUTO_PLACES if on_cpu else defaults.AUTO_PLACES)
             longest = dataclasses.replace(self, k=self.k or self._auto_depth(target, model))
-            return drafters.AutoDrafter.of(longest._whole(*given))
+            return drafters.AutoDrafter.of(longest._whole(*given), places=places)
         return self._whole(*given)
 
     def _whole(

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.sharding import NamedSharding
 from jax.stages import Compiled
 
@@ -39,6 +40,10 @@ def partitioning_of(target: Model) -> Partitioning:
     return getattr(target, "partitioning", UNSPLIT)
 
 
+def _is_network(node: object) -> bool:
+    return isinstance(node, nnx.Module)
+
+
 class Programs:
     """Weights are flattened once, since doing so on every call would take longer than a round."""
 
@@ -47,9 +52,10 @@ class Programs:
         self.structure: Any
         weights, self.structure = jax.tree.flatten((target, drafter))
         self.weights = [self._on_mesh(weight) for weight in weights]
-        self._drafter_structure: Any = jax.tree.structure(drafter)
-        self._target_leaves = len(weights) - len(jax.tree.leaves(drafter))
-        self._remembers = hasattr(drafter, "remember")
+        self.drafter: Any = drafter  # With what it has learnt so far.
+        parts = jax.tree.leaves(drafter, _is_network)
+        self._drafter_parts = [len(jax.tree.leaves(part)) for part in parts]
+        self._target_leaves = len(weights) - sum(self._drafter_parts)
         self._start = _jit_start(self.structure)
         self._round_bytes = 3 * 4 * target.vocab_size * (1 if drafter is None else drafter.size + 1)
         self._outlines: dict[tuple, State] = {}
@@ -67,19 +73,21 @@ class Programs:
         """The target and the drafter, with every weight on the mesh."""
         return self.structure.unflatten(self.weights)
 
-    @property
-    def drafter(self) -> Any:
-        return self._drafter_structure.unflatten(self.weights[self._target_leaves :])
-
     def remember(self, state: State) -> None:
         """Lets the drafter keep what it has learnt from a finished batch."""
-        if not self._remembers:
+        if not hasattr(self.drafter, "remember"):
             return
-        learnt = self._drafter_structure.flatten_up_to(self.drafter.remember(state.drafter_state))
-        for index, new in enumerate(learnt, self._target_leaves):
-            if new is not (old := self.weights[index]):
+        drafter = self.drafter.remember(state.drafter_state)
+        # Networks are slow to flatten, and seldom what has changed.
+        parts = (jax.tree.leaves(one, _is_network) for one in (self.drafter, drafter))
+        at = self._target_leaves
+        for old, new, count in zip(*parts, self._drafter_parts, strict=True):
+            for index, leaf in enumerate(jax.tree.leaves(new) if new is not old else (), at):
                 on_mesh = self.partitioning.mesh is not None
-                self.weights[index] = jax.device_put(new, old.sharding) if on_mesh else new
+                sharding = self.weights[index].sharding if on_mesh else None
+                self.weights[index] = jax.device_put(leaf, sharding) if on_mesh else leaf
+            at += count
+        self.drafter = drafter
 
     def start(
         self,

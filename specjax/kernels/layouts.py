@@ -14,8 +14,7 @@ import numpy as np
 from flax import struct
 
 from specjax.kernels import build
-
-ALIGNMENT = 64  # JAX then takes over an array's memory, where it would copy another.
+from specjax.kernels.arena import Arena
 
 
 class Int8(struct.PyTreeNode):
@@ -46,15 +45,14 @@ def quantized(weight: jax.Array) -> Int8:
     return Int8(steps.astype(jnp.int8), scale, weight.dtype)
 
 
-def pack(weight: np.ndarray, int8: bool = False) -> Weight:
+def pack(weight: np.ndarray, int8: bool = False, arena: Arena | None = None) -> Weight:
     """Rounds a weight to bfloat16 or int8, and lays it out for the native kernel."""
     library, (outputs, inputs) = build.load_library(), weight.shape
     halved = weight.dtype == jnp.bfloat16
     weight = np.ascontiguousarray(weight, jnp.bfloat16 if halved else np.float32)
     width, words = library.panel_width, library.handle.SpecjaxColumnWords(inputs, int8)
     size = math.ceil(outputs / width) * words * width * 4
-    memory, scale = np.empty(size + ALIGNMENT, np.int8), np.empty(outputs, np.float32)
-    memory = memory[-memory.ctypes.data % ALIGNMENT :][:size]
+    memory, scale = (arena or Arena()).take(size), np.empty(outputs, np.float32)
     results = memory.ctypes.data, scale.ctypes.data if int8 else None
     library.handle.SpecjaxPack(weight.ctypes.data, not halved, outputs, inputs, *results)
     panels = memory.reshape(-1, words, width, 4)

@@ -30,6 +30,7 @@ class Transformer(Network):
     blocks: Unrolled | Stacked
     final_norm: Norm
     head: Linear
+    takes_only = True  # See `extend`.
 
     @property
     def vocab_size(self) -> int:
@@ -86,8 +87,12 @@ class Transformer(Network):
         tree: Tree | None = None,
         hidden_layers: tuple[int, ...] = (),
         skipped: jax.Array | None = None,
+        only: jax.Array | None = None,
     ) -> tuple[Output, Cache]:
-        """`skipped` [layers, 3] flags `SUBLAYERS` to leave out. A constant costs no branch."""
+        """`skipped` [layers, 3] flags `SUBLAYERS` to leave out. A constant costs no branch.
+
+        With `only` [B, n], the head's input and the logits are at those places alone.
+        """
         placement = cache.place(tokens, offset, tree)
         x = self.embed(tokens, placement.positions)
         cross = None
@@ -99,7 +104,7 @@ class Transformer(Network):
         x, layers, states = self.blocks.decode(
             x, self.views(placement), cache.layers, placement.first_slot, cross, kept, skipped
         )
-        states[depth] = self.head_input(x)
+        states[depth] = self.head_input(x if only is None else rows.take(x, only))
         # Gathered whole, once: every device of a row then samples alike, with no more traffic.
         logits = self.partitioning.constrain(self.head(states[depth]), "batch", None, "vocab")
         logits = self.partitioning.constrain(logits, "batch")

@@ -5,7 +5,7 @@ import numpy as np
 from specjax.core.verifiers import VERIFIERS
 from specjax.drafters import ChainDrafter, Intersection, ModelPredictor, fit_ngram
 from specjax.engine.method import Method
-from specjax.testing import Contract
+from specjax.testing import BATCH_SIZE, Contract
 
 
 def by_options(draft, **options):
@@ -17,7 +17,8 @@ def automatic(make):
 
     def priced(target):
         drafter = make(target)
-        return drafter.replace(costs=np.tile(1 + 0.2 * np.arange(drafter.size + 1), (2, 1)))
+        costs = np.tile(1 + 0.2 * np.arange(drafter.size + 1), (2, 1))
+        return drafter.replace(costs=costs, places=3 * BATCH_SIZE)
 
     return priced
 

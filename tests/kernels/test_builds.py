@@ -84,6 +84,7 @@ def test_the_builds_of_other_processors(flags, expected):
 @pytest.mark.slow
 @pytest.mark.usefixtures("library")
 @x86_only
-def test_the_avx512_bf16_kernel_compiles_to_its_instruction(monkeypatch):
+def test_the_compiler_keeps_the_dot_products_and_the_prefetches(monkeypatch):
     monkeypatch.setenv("SPECJAX_CXXFLAGS", "-march=cooperlake -S")
-    assert "vdpbf16ps" in build.build().read_text()
+    assembly = build.build().read_text()
+    assert all(name in assembly for name in ("vdpbf16ps", "vpdpbusd", "prefetcht1"))

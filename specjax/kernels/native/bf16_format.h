@@ -13,7 +13,6 @@ namespace specjax {
 
 constexpr int kPanelWidth = 2 * kLanes;
 constexpr int kStepBytes = 4 * kPanelWidth;  // One word of every column.
-constexpr int kPrefetchBytes = 2048;
 
 struct Bf16Format {
 #if defined(__AVX512BF16__)
@@ -36,8 +35,8 @@ struct Bf16Format {
 #else
   static constexpr const char* kInstructions = "portable";
   static constexpr int kTileRows = kRegisters == 32 ? 12 : 6;  // Two sums a row.
-  // So few rows have too few sums to hide the adder's latency, unless two panels run side by side.
-  static constexpr int kTwoPanelRows = 2;
+  // Narrow sums for so few rows cannot hide the adder's latency, unless two panels run side by side.
+  static constexpr int kTwoPanelRows = kLanes == 16 ? 0 : 2;
   using Input = float;
   static Input ToInput(float value) { return Widen(Narrow(value)); }
 
@@ -83,7 +82,7 @@ struct Bf16Format {
                        (pair & (kLanes - 1)) * 2;
 #pragma GCC unroll 4
       for (int p = 0; p < kPanels; ++p) {
-        Prefetch(panel + p * apart, kStepBytes, kPrefetchBytes);
+        StreamAhead<kStepBytes>(panel + p * apart);
         Accumulate<kRows>(sums[p], panel + p * apart, x);
       }
     }

@@ -208,7 +208,7 @@ uint32_t SpecjaxReadMemory(const char* data, int64_t bytes, int streams) {
     for (int64_t offset = 0; offset < length; offset += 64) {
       for (int stream = 0; stream < streams; ++stream) {
         const char* line = data + begin * kBlock + stream * length + offset;
-        Prefetch(line, 64, kPrefetchBytes);
+        Prefetch(line, 64, 2048);
         for (size_t i = 0; i < 64; i += sizeof(Pairs)) mixed ^= Load<Pairs>(line + i);
       }
     }

@@ -16,7 +16,7 @@ namespace specjax {
 struct Int8Format {
   static constexpr int kGroup = 32, kGroupWords = kGroup / 4;
   static constexpr int kTileRows = kRegisters == 32 ? 6 : 3;  // Four sums a row.
-  static constexpr int kTwoPanelRows = kRegisters == 32 ? 3 : 1;
+  static constexpr int kTwoPanelRows = 0;
 
 #if defined(__AVX512VNNI__)
   static constexpr const char* kInstructions = ", vnni";
@@ -102,7 +102,7 @@ struct Int8Format {
         }
 #pragma GCC unroll 8
         for (int word = 0; word < kGroupWords; ++word) {
-          Prefetch(panel + p * apart + word * kStepBytes, kStepBytes, kPrefetchBytes);
+          StreamAhead<kStepBytes>(panel + p * apart + word * kStepBytes);
           Accumulate<kRows>(whole, panel + p * apart + word * kStepBytes, x, word);
         }
 #pragma GCC unroll 8

@@ -94,7 +94,7 @@ void MultiplyBlock(ThreadPool& pool, const int64_t* rows, int size, int64_t inpu
 
   int64_t panels = 0;
   for (const Product& product : products) panels += product.panels();
-  const int64_t grain = std::max<int64_t>(2, kGrainBytes / std::max<int64_t>(1, words * kStepBytes));
+  const int64_t grain = CeilDiv(kGrainBytes, std::max<int64_t>(1, words * kStepBytes));
   pool.Run(panels, grain, [&](int64_t begin, int64_t end) {
     for (const Product& product : products) {
       const int64_t first = std::max<int64_t>(begin, 0), last = std::min(end, product.panels());

@@ -116,12 +116,25 @@ inline Floats Exp(Floats x) {
   return x < -87.0f ? Floats{} : series * (Floats)(((Pairs)shifted + 127) << 23);
 }
 
-// Asks for `bytes` bytes, `ahead` bytes past `from`. They need not exist.
-inline void Prefetch(const void* from, int64_t bytes, int64_t ahead = 0) {
+// Asks for `bytes` bytes, `ahead` bytes past `from`. They need not exist. Unless it is inlined at
+// once, GCC takes it for a function with no effect, and drops it.
+template <int kLocality = 3>
+__attribute__((always_inline)) inline void Prefetch(const void* from, int64_t bytes,
+                                                    int64_t ahead = 0) {
   for (int64_t line = 0; line < bytes; line += 64) {
     const uintptr_t address = reinterpret_cast<uintptr_t>(from) + ahead + line;
-    __builtin_prefetch(reinterpret_cast<const void*>(address));
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
   }
+}
+
+// For a reader that goes through memory kBytes at a time. A core fetches faster from several pages
+// at once than from one, so the next few are asked for by turns.
+template <int kBytes>
+__attribute__((always_inline)) inline void StreamAhead(const void* at) {
+  constexpr uintptr_t kPage = 4096, kPages = 4, kWindow = kPages * kPage;
+  const uintptr_t within = reinterpret_cast<uintptr_t>(at) % kWindow, step = within / kBytes;
+  Prefetch<2>(at, kBytes, kWindow - within + step % kPages * kPage + step / kPages * kBytes);
+  Prefetch(at, kBytes, 512);
 }
 
 inline float Widen(Bf16 value) {
