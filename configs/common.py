@@ -120,6 +120,8 @@ def experiment(
             "data_dir": str(HERE / "tiny_data") if preset == "tiny" else "",
             "dtype": "bfloat16",
             "kernel": "auto",
+            "quantize": "",  # "int8" for the targets, which is lossy.
+            "draft_quantize": "",
             "topology": topology,
             "mesh": mesh,
             "draft_sharding": "auto",

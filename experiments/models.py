@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from experiments.plan import NGRAM_ORDERS, method_of, model_of, models_of
 from experiments.trainings import Open, outlining
 from specjax import Engine
-from specjax.checkpoints import ByteTokenizer, Checkpoint, Tokenizer, load_models, open_checkpoint
+from specjax.checkpoints import ByteTokenizer, Checkpoint, Tokenizer, load_model, open_checkpoint
 from specjax.checkpoints.checkpoint import check_dtype, declare_model, open_target
 from specjax.core import Verifier
 from specjax.core.lossy import Simulated
@@ -97,7 +97,9 @@ class Models:
     def _load(self, name: str) -> Any:
         enable_compile_cache()
         config, layout = self._config, self._layouts[name]
-        return load_models([self.checkpoints[name]], config.dtype, config.kernel, [layout])[0]
+        field = "quantize" if name == self._study.target else "draft_quantize"
+        rounding = config[field] or "none"
+        return load_model(self.checkpoints[name], config.dtype, config.kernel, layout, rounding)
 
     def _count(self, name: str) -> Any:
         target: Any = self.plain.target

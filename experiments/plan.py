@@ -8,6 +8,7 @@ from typing import Literal
 from ml_collections import ConfigDict
 
 from specjax import InputError, Settings
+from specjax.checkpoints.checkpoint import check_quantize
 from specjax.core.lossy import Lenient, Simulated
 from specjax.engine.engine import MAX_BATCH_SIZE
 from specjax.engine.factories import has_parameter, verifier_named
@@ -103,6 +104,8 @@ def settings_of(config: ConfigDict, study: ConfigDict, temperature: float) -> Se
 
 def plan(config: ConfigDict) -> list[Cell]:
     check_whole("scoring_batch_size", config.scoring_batch_size, 1, MAX_BATCH_SIZE)
+    for field in ("quantize", "draft_quantize"):
+        check_quantize(config[field] or "none", field)
     cells: list[Cell] = []
     # A config lists its fields by name, so the order comes from what each training starts from.
     for name in config.trainings:

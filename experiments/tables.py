@@ -17,7 +17,7 @@ def markdown(summary: Summary) -> str:
     machines = dict.fromkeys(p["hardware"] for p in summary.provenance)
     parts = [
         f"# {_text(config['name'])} ({_text(config['preset'])})",
-        f"Measured in {config['dtype']} on {_text('; '.join(machines))}. "
+        f"Measured in {config['dtype']}{_rounding(config)} on {_text('; '.join(machines))}. "
         "Brackets hold 95% intervals over prompts, or for a speed-up over batches. "
         "Speed-ups leave out prefill.",
         f"**Unfinished: {summary.cells_missing} cells are missing.**"
@@ -36,6 +36,14 @@ def markdown(summary: Summary) -> str:
         table("Scores", [line for row in summary.plain for line in _scores(summary, row)]),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _rounding(config: Json) -> str:
+    notes = {
+        "quantize": ", with int8 targets (**lossy**),",
+        "draft_quantize": ", with int8 drafts,",
+    }
+    return "".join(note for field, note in notes.items() if config.get(field)).replace(",,", ",")
 
 
 def _text(value: Any, form: str = ".2f") -> str:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from specjax import cluster, machine
 from specjax.checkpoints import hub
 from specjax.checkpoints.arrays import Arrays
-from specjax.checkpoints.fill import ReadWeight, bytes_per_device, fill, runs_natively
+from specjax.checkpoints.fill import ReadWeight, bytes_per_device, fill, runs_natively, suits_native
 from specjax.checkpoints.hf_config import parse_config
 from specjax.checkpoints.hf_weights import StoredWeights
 from specjax.checkpoints.random_weights import RandomWeights
@@ -170,24 +170,31 @@ def load_models(
     cluster.keep_libtpu_offline()
     layouts = partitionings or [UNSPLIT] * len(checkpoints)
     mesh = layouts[0].mesh
-    native = runs_natively(kernel, dtype, on_mesh=mesh is not None)
-    in_int8 = [q == "int8" or (q == "auto" and native) for q in quantize or ["none"] * len(layouts)]
-    needed, free = 0, machine.free_memory(mesh)
     models = [declare_model(c.config, dtype, p) for c, p in zip(checkpoints, layouts, strict=True)]
-    for size, int8 in zip(map(bytes_per_device, models), in_int8, strict=True):
-        needed += size // jnp.dtype(dtype).itemsize if int8 else size
+
+    def in_int8(native: bool) -> list[bool]:
+        return [q == "int8" or (q == "auto" and native) for q in quantize or ["none"] * len(models)]
+
+    # The kernel is not built yet, so that a refusal comes at once.
+    expected = in_int8(kernel != "xla" and suits_native(dtype, on_mesh=mesh is not None))
+    sizes = zip(map(bytes_per_device, models), expected, strict=True)
+    needed = sum(size // jnp.dtype(dtype).itemsize if int8 else size for size, int8 in sizes)
+    free = machine.free_memory(mesh)
     if 1.05 * needed > free:  # Leave something for caches and compiling.
         raise InputError(
-            f"the {dtype} weights of {' and '.join(c.name for c in checkpoints)} take "
+            f"the weights of {' and '.join(c.name for c in checkpoints)} take "
             f"{needed / 1e9:.1f} GB{'' if mesh is None else ' on each device'}, too much for the "
             f"{free / 1e9:.1f} GB of memory that is free; use a smaller model, or a mesh that "
             "splits it over more memory"
         )
     opened = [checkpoint.open_weights() for checkpoint in checkpoints]
+    native = runs_natively(kernel, dtype, on_mesh=mesh is not None)
     for index, (config, read) in enumerate(opened):
         if config != models[index].config:
             models[index] = declare_model(config, dtype, layouts[index])
-        fill(models[index], read, native, in_int8[index])
+        fill(models[index], read, native, in_int8(native)[index])
+        if kernel == "cudnn":
+            models[index].fuse_attention()
     return models
 
 
@@ -198,6 +205,6 @@ def load_model(
     partitioning: Partitioning = UNSPLIT,
     quantize: str = "none",
 ) -> Transformer:
-    """A model for the pure layer. `kernel` is "auto", "native" or "xla"; int8 is lossy."""
+    """A model for the pure layer. `kernel` is one of `fill.KERNELS`; int8 is lossy."""
     check_quantize(quantize)
     return load_models([open_checkpoint(name)], dtype, kernel, [partitioning], [quantize])[0]

@@ -19,7 +19,7 @@ from specjax.models.layers import Linear, declared_weights
 
 logger = logging.getLogger(__name__)
 
-KERNELS = ("auto", "native", "xla")
+KERNELS = ("auto", "native", "xla", "cudnn")
 # A part of a weight, from its path, its declaration and a slice of each axis.
 ReadWeight = Callable[[str, nnx.Param, Index], np.ndarray]
 
@@ -46,11 +46,17 @@ def _sum_of_bits(array: jax.Array) -> jax.Array:
     return bits.sum(dtype=jnp.uint32)
 
 
+def suits_native(dtype: str, on_mesh: bool) -> bool:
+    return dtype == "bfloat16" and jax.default_backend() == "cpu" and not on_mesh
+
+
 def runs_natively(kernel: str, dtype: str, on_mesh: bool = False) -> bool:
     """Whether weights are packed for the native kernel, or stay plain for XLA."""
     if kernel not in KERNELS:
         raise InputError(f"kernel must be one of {', '.join(KERNELS)}, not {kernel!r}")
-    applies = dtype == "bfloat16" and jax.default_backend() == "cpu" and not on_mesh
+    if kernel == "cudnn" and (dtype != "bfloat16" or jax.default_backend() != "gpu" or on_mesh):
+        raise InputError("cudnn is for bfloat16 on a GPU, with no mesh; use kernel 'auto' or 'xla'")
+    applies = suits_native(dtype, on_mesh)
     if kernel == "native" and not applies:
         raise InputError(
             "the native kernel is for bfloat16 on a CPU, with no mesh; use kernel 'auto' or 'xla'"

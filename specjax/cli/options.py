@@ -40,7 +40,7 @@ real = functools.partial(_number, float, "X", "a number")
 
 Target = Annotated[str, Option(metavar="NAME", help="A hub name, a folder or random:SHAPE[:SEED].")]
 Dtype = Annotated[str, Option(metavar="NAME", help="bfloat16 or float32.")]
-Kernel = Annotated[str, Option(metavar="NAME", help="auto, native or xla.")]
+Kernel = Annotated[str, Option(metavar="NAME", help="auto, native, xla or cudnn.")]
 Quantize = Annotated[str, Option(metavar="NAME", help="none, or int8 weights, which is lossy.")]
 TokenizerName = Annotated[str | None, Option(metavar="NAME", help="In place of the target's own.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

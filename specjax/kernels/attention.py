@@ -6,6 +6,7 @@ a query that sees no key.
 """
 
 import functools
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -54,6 +55,29 @@ def blockwise_attention(
     _, total, mixed = lax.fori_loop(0, -(-live // BLOCK), add_block, nothing)
     mixed /= jnp.where(total == 0, 1, total)
     return mixed.transpose(0, 3, 1, 2, 4).reshape(queries.shape)
+
+
+def fused_attention(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    mask: jax.Array,
+    bias: jax.Array | None,
+    implementation: Literal["xla", "cudnn"] = "cudnn",
+) -> jax.Array:
+    """JAX's own, which keeps no scores in memory. It rounds the bias and the result as the keys."""
+    # It masks by adding, which would not hide a NaN that a rejected draft has left.
+    keys = jnp.where(mask.any(1)[:, None, :, None], keys, 0)
+    mixed = jax.nn.dot_product_attention(
+        queries.astype(keys.dtype),
+        keys.swapaxes(1, 2),
+        values.swapaxes(1, 2),
+        None if bias is None else bias.astype(keys.dtype),
+        mask[:, None],
+        scale=1.0,
+        implementation=implementation,
+    )
+    return jnp.where(mask.any(-1)[..., None, None], mixed.astype(jnp.float32), 0)
 
 
 def _scores(

@@ -1,7 +1,7 @@
 """The attention layer that all families share."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,20 @@ from flax import nnx, struct
 from jax import lax
 from jax.typing import DTypeLike
 
-from specjax.kernels.attention import blockwise_attention, native_attention, xla_attention
+from specjax.kernels.attention import (
+    blockwise_attention,
+    fused_attention,
+    native_attention,
+    xla_attention,
+)
 from specjax.kernels.layouts import is_packed
 from specjax.kernels.store import KeysValues, as_cache, native_store, xla_store
 from specjax.models.layers import Linear, Norm
 from specjax.models.partitioning import UNSPLIT, Partitioning
 from specjax.models.projection import Projection
+
+FUSED_QUERIES = 64  # With fewer, the scores are small, and reading the live slots alone gains more.
+FUSED_HEAD_SIZES = range(8, 129, 8)
 
 
 class View(struct.PyTreeNode):
@@ -27,6 +35,7 @@ class View(struct.PyTreeNode):
 
 class Attention(nnx.Module):
     partitioning: Partitioning = UNSPLIT
+    fused = False  # Whether a prompt is read with cuDNN.
 
     def __init__(
         self,
@@ -103,8 +112,11 @@ class Attention(nnx.Module):
         view: View,
         partly_filled: bool = False,
     ) -> jax.Array:
-        in_xla = blockwise_attention if partly_filled else xla_attention
-        attend = native_attention if self._native else in_xla
+        attend: Callable[..., jax.Array] = blockwise_attention if partly_filled else xla_attention
+        if self._native:
+            attend = native_attention
+        elif self.fused and x.shape[1] >= FUSED_QUERIES and self.head_size in FUSED_HEAD_SIZES:
+            attend = fused_attention
         mixed = attend(self._heads(queries), *cached, view.mask, view.bias)
         output = Projection((self.output,), residual=x, partitioning=self.partitioning)
         return output(mixed.reshape(queries.shape))[0]

@@ -15,6 +15,11 @@ class Network(nnx.Module):
     config: Any  # `config.build(dtype)` gives the network, with shapes only.
     partitioning: Partitioning = UNSPLIT
 
+    def fuse_attention(self) -> None:
+        for _, node in nnx.iter_graph(self):
+            if isinstance(node, Attention):
+                node.fused = True
+
     def partition(self, partitioning: Partitioning) -> None:
         """Lays out one that has no values yet: each weight's declaration gets its sharding."""
         if partitioning.mesh is None:

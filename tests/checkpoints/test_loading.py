@@ -191,6 +191,8 @@ def test_a_pair_beyond_memory_is_refused_before_any_weight_is_made(monkeypatch):
     monkeypatch.setattr("specjax.machine.free_memory", lambda mesh: 24e9)
     monkeypatch.setattr(checkpoint, "fill", lambda *_: pytest.fail("weights were made"))
     with pytest.raises(InputError, match=r"28\.0 GB, too much for the 24\.0 GB"):
+        specjax.load("random:t5-xxl", "random:t5-xl", draft_quantize="none")
+    with pytest.raises(InputError, match=r"25\.1 GB"):  # With the draft in int8.
         specjax.load("random:t5-xxl", "random:t5-xl")
 
 
@@ -206,7 +208,7 @@ def test_tokenizers_must_agree_but_vocabularies_may_be_padded(tmp_path):
     engine = specjax.load(
         target, save(tmp_path / "padded", wider, "abc", vocab_size=24), dtype="float32"
     )
-    assert engine.drafter.predictor.model.vocab_size == 24
+    assert engine.drafter.inner.predictor.model.vocab_size == 24
     with pytest.raises(InputError, match="no chat template"):
         engine.generate("a", chat=True)
     with pytest.raises(InputError, match=r"tokenizers of .* differ \(id 1 is 'b' in one and 'c'"):
