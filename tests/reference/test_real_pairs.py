@@ -49,6 +49,7 @@ def test_real_models_give_the_same_tokens_on_a_mesh(tmp_path):
         "generate",
         "--target=openai-community/gpt2",
         "--draft=distilbert/distilgpt2",
+        "--k=3",
         "--json",
     ]
     command += ["--dtype=float32", "--max-new-tokens=12", f"--input={tmp_path}/in.jsonl"]
@@ -67,7 +68,7 @@ def test_real_tokenizers_that_differ_are_refused():
 
 
 def test_distilgpt2_drafts_for_smollm2_over_the_tokens_that_both_have():
-    engine = load(SMOL, "distilbert/distilgpt2", intersect_tokenizers=True, batch_size=2)
+    engine = load(SMOL, "distilbert/distilgpt2", k=3, intersect_tokenizers=True, batch_size=2)
     prompts = ["In 1905, the 3 cafés of the village were", "def mean(values):\n        return"]
     done, plain = (
         one.generate(prompts, max_new_tokens=24) for one in (engine, engine.replace(drafter=None))
@@ -92,7 +93,7 @@ def test_block_verification_gains_on_a_real_pair():
         by_token = jnp.cumprod(jnp.minimum(1, own_p / own_q), axis=1).sum(1)
         return (1 - jnp.cumprod(1 - chance[:, :0:-1], axis=1)).sum(1), by_token
 
-    engine = load("openai-community/gpt2", "distilbert/distilgpt2", k=8)
+    engine = load("openai-community/gpt2", "distilbert/distilgpt2", k=8, draft_quantize="none")
     settings = Settings(temperature=1.0, end_tokens=[])
     requests = [
         Request(text, settings.replace(seed=i)) for i, text in enumerate(sample_prompts(False))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import specjax
-from specjax import Engine, InputError, cluster
+from specjax import Engine, InputError, cluster, core
 from specjax.checkpoints import ByteTokenizer
 from tests.toys import RAGGED, drafting, perturbed, same_weights, tiny
 
@@ -28,10 +28,13 @@ def on_both(environments, *commands):
 
 
 @pytest.mark.scaling
-@pytest.mark.parametrize(("family", "mesh"), [("t5", "data=2,model=2"), ("llama", "model=4")])
-def test_tokens_equal_those_of_one_device(tmp_path, host_environments, family, mesh):
+@pytest.mark.parametrize(
+    ("family", "mesh", "k"), [("t5", "data=2,model=2", "auto"), ("llama", "model=4", 3)]
+)
+def test_tokens_equal_those_of_one_device(tmp_path, host_environments, family, mesh, k):
     target = tiny(family)
     alone = Engine(target, drafting(perturbed(target), 3), ByteTokenizer(), (1,))
+    alone = alone.replace(verifier=core.verify_gumbel if k == "auto" else None)
     specjax.save_model(alone.drafter.predictor.model, tmp_path / "draft", alone.tokenizer, [])
     # A stop string that the last row, on the second host, is known to produce.
     stop = next(c for c in alone.generate(RAGGED[-1]).text[3:] if c.isascii())
@@ -46,6 +49,8 @@ def test_tokens_equal_those_of_one_device(tmp_path, host_environments, family, m
         f"--draft={tmp_path}/draft",
         f"--input={tmp_path}/in.jsonl",
         f"--mesh={mesh}",
+        f"--k={k}",
+        "--batch-size=4",  # So that a row is refilled.
         "--json",
     ]
     (out, error, code), (other_out, _, other_code) = on_both(host_environments(2), command)
