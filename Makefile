@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OFFLINE := $(BIN)/python tests/offline.py
+IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 TPU_TESTS := tests/planning/test_tpu_compiler.py
 
 .PHONY: demo test test-thorough test-slow test-scaling test-tpu-compiler test-full-size test-seqio lint install
@@ -13,10 +14,10 @@ demo: install
 	$(BIN)/specjax bench --target google-t5/t5-large --draft google-t5/t5-small
 
 test: install
-	$(BIN)/pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest -q $(IN_PARALLEL)
 
 test-thorough: $(VENV)/.experiments
-	$(BIN)/pytest -q -m thorough
+	$(BIN)/pytest -q -m thorough $(IN_PARALLEL)
 
 test-slow: $(VENV)/.experiments
 	$(BIN)/pytest -q -m slow

@@ -20,6 +20,7 @@ from scipy import stats
 from specjax.checkpoints import Checkpoint, load_model, open_checkpoint
 from specjax.checkpoints.random_weights import RandomWeights
 from specjax.core import Drafter, History, Sampling, Tokens, Verifier, distribution
+from specjax.drafters import AutoDrafter
 from specjax.engine import Completion, Engine, Request, Settings
 from specjax.engine.meshes import make_mesh
 from specjax.engine.packing import Shape
@@ -95,13 +96,17 @@ class Contract:
         _require_equal("an end token or limit changed the output", self._complete(cut), expected)
 
     def rows_are_independent(self) -> None:
-        """In another slot and among other rows, a row gets the same tokens in the same rounds."""
+        """In another slot and among other rows, a row gets the same tokens in the same rounds.
+
+        `AutoDrafter` sizes drafts by the whole batch on purpose, so only its tokens must agree.
+        """
         requests = _varied()
         first, some = self._complete(requests)[:-4:7], requests[:-4:7]
         filler = [Request([0], Settings(max_new_tokens=0))] * (BATCH_SIZE - len(some))
         again = self._complete([*filler, *some[::-1]])[len(filler) :][::-1]
         _require_equal("a row depends on the others", again, [c.tokens for c in first])
-        if [c.by_round for c in first] != [c.by_round for c in again]:
+        by_batch = isinstance(self._engine.drafter, AutoDrafter)
+        if not by_batch and [c.by_round for c in first] != [c.by_round for c in again]:
             raise BrokenContractError("a row's drafts depend on the other rows")
 
     def samples_follow_the_target(self) -> None:

@@ -72,7 +72,7 @@ def main(
     engines, choices = {}, {}
     for name, quantize in [(TUNED, "none"), (INT8, "int8")][: 1 + int8]:
         tuned = specjax.tune(chosen.target, [chosen.draft], trial, quantize=quantize)
-        engines[name] = specjax.load(chosen.target, **tuned.settings, batch_size=1)
+        engines[name] = specjax.load(chosen.target, **tuned.settings)
         choices[name] = tuned.args
     engines = {PLAIN: engines[TUNED].replace(drafter=None), **engines}
     prompts = [row.prompt for row in engines[PLAIN].encode(requests)]

@@ -1,6 +1,5 @@
 """`specjax COMMAND`. Results go to standard output, and notes to standard error."""
 
-import gc
 import logging
 import sys
 
@@ -29,8 +28,6 @@ for command in (generate, bench, check, tune, plan, train):
 
 
 def main(args: list[str] | None = None) -> None:
-    if args is None:  # A process of its own. Imports and tracing make many objects, and few cycles.
-        gc.set_threshold(100_000)
     logger, handler = logging.getLogger("specjax"), NoteHandler()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

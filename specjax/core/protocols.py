@@ -69,8 +69,9 @@ class Turn(struct.PyTreeNode):
 
 class Drafter(Protocol):
     """It may also have `depth` (K, if less than N), `verifier` (the one that suits it best),
-    `remember(state)` (the drafter for the next batch, once one has ended), and `often_empty` (if
-    true, a round with no draft may be a plain step, whose `Outcome` has N = 0)."""
+    `remember(state)` (the drafter for later rows, once some have ended), and `often_empty` (if
+    true, a round with no draft may be a plain step, whose `Outcome` has N = 0). The last two count
+    only under a coupled verifier, with which a draft may also be narrower than N."""
 
     @property
     def size(self) -> int:

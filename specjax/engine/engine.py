@@ -88,8 +88,10 @@ class Engine:
     def complete(self, requests: Iterable[Prompt | Request]) -> Iterator[Completion]:
         """Completions in the requests' order, each as soon as it and those before it are done.
 
-        A list is checked before any work is done. An iterator is read only as far as is needed.
+        A list is checked before any work is done. An iterator is read up to five batches ahead.
         """
+        if isinstance(requests, str):
+            raise InputError("complete takes a list of prompts; for one, use generate")
         rows = self.encode(requests) if isinstance(requests, Sequence) else self.rows(requests)
         updates = self.updates(rows, streaming=False)
         return (update.completion for update in updates if update.completion is not None)

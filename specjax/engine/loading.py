@@ -74,6 +74,8 @@ def load(
     )
     if draft_vocab_texts and not draft_vocab:
         raise InputError("--draft-vocab-from (draft_vocab_texts) is idle without a draft_vocab")
+    if draft_quantize == "int8" and (method.kind != "model" or draft == target):
+        raise InputError("--draft-quantize (draft_quantize) needs a draft model of its own")
     check_whole("prefix_cache_mb", prefix_cache_mb, 0, 2**31)
     loaded = Loaded.of(
         target,

@@ -74,8 +74,11 @@ class Programs:
         return self.structure.unflatten(self.weights)
 
     def remember(self, state: State) -> None:
-        """Lets the drafter keep what it has learnt from a finished batch."""
-        if not hasattr(self.drafter, "remember"):
+        """Lets the drafter keep what it has learnt from a finished batch.
+
+        Only under a coupled verifier: under another, a seed's text would depend on earlier rows.
+        """
+        if not (hasattr(self.drafter, "remember") and is_coupled(self.verifier)):
             return
         drafter = self.drafter.remember(state.drafter_state)
         # Networks are slow to flatten, and seldom what has changed.

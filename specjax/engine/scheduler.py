@@ -70,10 +70,13 @@ class Scheduler:
             if batch.done:
                 return
             rounds = 1 if self._streaming else rounds_per_call(batch.running)
-            for place, slot in batch.advance(rounds, refilling and self._next_fits(shape)).items():
-                assert slot.completion is not None
-                engine.prefixes.keep(slot.row.prompt, slot.completion.tokens, batch.state, place)
+            self._keep(batch, batch.advance(rounds, refilling and self._next_fits(shape)))
             yield from self._report()
+
+    def _keep(self, batch: Batch, ended: dict[int, Slot]) -> None:
+        for place, slot in ended.items():
+            assert slot.completion is not None
+            self._engine.prefixes.keep(slot.row.prompt, slot.completion.tokens, batch.state, place)
 
     def _begin_alone(self, shape: Shape) -> Generator[Update, None, Batch]:
         """If someone is watching, the first token comes before the draft has read the prompt."""
@@ -83,10 +86,10 @@ class Scheduler:
         state = programs.start(*inputs, max_new_tokens=shape.new_tokens, known=known, late=late)
         batch = Batch(programs, [slot], engine.prices.added_to(state))
         if late:
-            batch.advance(1, remember=False)
+            ended = batch.advance(1, remember=False)
             yield from self._report()
-            if not batch.done:
-                batch.state = engine.prices.added_to(programs.join(batch.state, inputs[0], known))
+            batch.state = engine.prices.added_to(programs.join(batch.state, inputs[0], known))
+            self._keep(batch, ended)
         return batch
 
     def _begin_empty(self, shape: Shape) -> Batch:
@@ -141,8 +144,10 @@ class Scheduler:
         return self._waiting
 
     def _wanted_shape(self) -> Shape:
-        alone = self._engine.batch_size == 1
-        return self._engine.shape_of([self._waiting[0]] if alone else self._waiting)
+        engine = self._engine
+        # A batch of one needs no room for later rows. A mesh still fills each of its groups.
+        count = engine.programs.partitioning.row_groups if engine.batch_size == 1 else None
+        return engine.shape_of(list(itertools.islice(self._waiting, count)))
 
     def _still_suits(self, shape: Shape) -> bool:
         """Buffers that are far too long for the rows to come are worth a new start."""

@@ -1,6 +1,7 @@
 """`tune`: which draft and settings are fastest for this target, machine and kind of text."""
 
 import dataclasses
+import inspect
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from specjax import defaults, machine
 from specjax.checkpoints.fill import weight_bytes
 from specjax.engine import Engine, Request, Settings
 from specjax.engine.encoding import Row
-from specjax.engine.loading import Loaded, draft_name, method_for
+from specjax.engine.loading import Loaded, draft_name, load, method_for
 from specjax.engine.method import Method
 from specjax.engine.packing import pack
 from specjax.engine.request import Prompt
@@ -74,8 +75,8 @@ def tune(
 
     It also measures anew the costs that `k="auto"` goes by.
     """
-    if isinstance(drafts, str):
-        raise InputError(f"drafts is a list of names, such as [{drafts!r}]")
+    if isinstance(drafts, str) or not isinstance(drafts, Sequence):
+        raise InputError(f"drafts must be a list of names, not {drafts!r}")
     named = [
         name for name in dict.fromkeys([*map(draft_name, drafts), *DRAFT_FREE]) if name != "none"
     ]
@@ -107,7 +108,17 @@ def tune(
         candidates.append(Candidate(way, *figures, _extra_memory(engine, plain, rows)))
     best = max(candidates, key=lambda one: max(one.total_speedup, WORTH_IT))
     candidates.sort(key=lambda one: -one.total_speedup)
-    chosen = best.settings | ({} if quantize == "none" else {"quantize": quantize})
+    timed_with: Options = {
+        "batch_size": batch_size,
+        "dtype": dtype,
+        "quantize": quantize,
+        "kernel": kernel,
+    }
+    timed_with |= {"tokenizer": tokenizer, "mesh": mesh}
+    unless_said = inspect.signature(load).parameters
+    chosen = best.settings | {
+        name: value for name, value in timed_with.items() if value != unless_said[name].default
+    }
     where = describe_kernel(plain.target), machine.describe_hardware()
     return TuneReport(chosen, _as_arguments(chosen), candidates, *where)
 

@@ -74,6 +74,8 @@ def _json(file: TextFile, whole: bool) -> Iterator[Record]:
             raise InputError(
                 f"{place}{line}: not valid JSON ({error.msg}, column {error.colno})"
             ) from error
+        except (ValueError, RecursionError) as error:  # A vast number, or endless nesting.
+            raise InputError(f"{place}: this JSON cannot be read ({error})") from error
 
     if whole:
         content = parse(file.name, "".join(file.lines()))

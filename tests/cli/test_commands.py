@@ -167,7 +167,6 @@ def test_tune_tries_each_draft_and_its_choice_is_a_command_line(run):
     assert set(tried) == {"none", "lookup", "recycle", "skip:1-", PAIR[3], f"lookup+{PAIR[3]}"}
     assert tried[PAIR[3]]["extra_memory_bytes"] > 100_000 > tried["skip:1-"]["extra_memory_bytes"]
     best = report["candidates"][0]
-    assert (
-        report["settings"] == (best if best["total_speedup"] > 1.02 else tried["none"])["settings"]
-    )
+    chosen = best if best["total_speedup"] > 1.02 else tried["none"]
+    assert report["settings"] == chosen["settings"] | {"batch_size": 1}
     assert run("generate", *PAIR[:2], *report["args"], "a")[0] == 0

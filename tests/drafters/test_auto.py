@@ -68,14 +68,14 @@ def test_under_a_verifier_that_is_not_coupled_the_size_is_fixed():
     )
 
 
-@pytest.mark.parametrize("family", ["llama", "t5"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("t5", marks=pytest.mark.thorough)])
 def test_when_streaming_the_first_token_comes_before_the_draft_reads(family, monkeypatch):
     model = toys.tiny(family)
     drafter = AutoDrafter.of(toys.drafting(model, 3), jnp.float32([[1, 1.1, 1.2, 1.3]] * 2))
     auto, joined = Engine(model, drafter), []
     join = auto.programs.join
     monkeypatch.setattr(auto.programs, "join", lambda *given: joined.append(1) or join(*given))
-    request = specjax.Request([5, 6, 7], specjax.Settings(max_new_tokens=20))
+    request = specjax.Request(list(range(5, 25)), specjax.Settings(max_new_tokens=20))
     updates = auto.updates(auto.encode([request]))
     next(updates)
     assert not joined
@@ -83,6 +83,9 @@ def test_when_streaming_the_first_token_comes_before_the_draft_reads(family, mon
     assert done.tokens == Engine(model).generate(request).tokens
     assert sizes(done)[0] == 0
     assert done.accepted == done.drafted > 5  # So the draft has read the prompt and that token.
+    warmed = auto.replace()
+    list(warmed.stream(request.replace(max_new_tokens=1)))
+    assert warmed.prefixes.size
 
 
 def test_costs_are_measured_once_and_again_if_their_file_is_damaged(tmp_path, monkeypatch):

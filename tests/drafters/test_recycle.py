@@ -1,6 +1,7 @@
 import numpy as np
 
 from specjax import Engine, bench
+from specjax.core import verify_tokens
 from specjax.drafters import RecycleDrafter, TreeShape
 from tests import toys
 
@@ -51,3 +52,9 @@ def test_bench_never_times_a_prompt_that_the_table_has_learnt_from():
     engine = engine_with((0, 1, 2), batch_size=1)
     cold = engine.replace().generate([0], max_new_tokens=8)
     assert bench(engine, [[0]], repeats=3, max_new_tokens=8).tokens_per_round == 8 / cold.rounds
+
+
+def test_nothing_is_remembered_where_it_would_change_a_seeds_text():
+    engine = engine_with((0, 0, 1)).replace(verifier=verify_tokens)
+    first, again = (engine.generate([0], max_new_tokens=30, temperature=1.0) for _ in range(2))
+    assert first == again

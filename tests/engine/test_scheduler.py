@@ -75,6 +75,7 @@ def test_samples_share_one_reading_of_the_prompt(monkeypatch, batch_size):
     assert len({tuple(one.tokens) for one in apart}) == 5
 
 
+@pytest.mark.thorough
 def test_rows_are_refilled_and_prefixes_reused_on_a_mesh():
     def engine(**layout):
         model = load_model("random:llama-tiny", "float32", **layout)
@@ -90,3 +91,13 @@ def test_rows_are_refilled_and_prefixes_reused_on_a_mesh():
     ]
     assert split.prefixes.reused_tokens >= 4 * 22
     assert len(jax.tree.leaves(split.target)[0].devices()) == 4
+
+
+@pytest.mark.thorough
+def test_a_batch_of_one_on_a_mesh_has_room_for_each_row_that_fills_it():
+    model = load_model("random:llama-tiny", "float32", partitioning=toys.on_mesh("data=2"))
+    requests = [
+        Request([5], Settings(max_new_tokens=3)),
+        Request([6] * 70, Settings(max_new_tokens=130)),
+    ]
+    assert [len(one.tokens) for one in Engine(model, batch_size=1).complete(requests)] == [3, 130]
