@@ -26,17 +26,21 @@ def opening_in(folder: epath.Path) -> Open:
     return opened
 
 
-def outlining(config: ConfigDict, open_other: Open = open_checkpoint) -> Open:
-    """For checks and plans before any training, whose start has the shape of its result."""
+def outlining(config: ConfigDict, open_shape: Open | None = None) -> Open:
+    """For checks and plans before any training, whose start has the shape of its result.
+
+    A plan gives `open_shape`, and then no tokenizer that a training names is fetched.
+    """
 
     def opened(name: str) -> Checkpoint:
         if (own := trained_in(name)) is None:
-            return open_other(name)
+            return (open_shape or open_checkpoint)(name)
         entry = config.trainings[own]
         target, draft = opened(entry.target), opened(entry.draft) if entry.draft else None
         start = starting_point(recipe_of(entry), target, draft, config.seed)
+        named = None if open_shape else entry.tokenizer or None
         return dataclasses.replace(
-            start, name=name, open_tokenizer=lambda: tokenizer_for(target, entry.tokenizer or None)
+            start, name=name, open_tokenizer=lambda: tokenizer_for(target, named)
         )
 
     return opened

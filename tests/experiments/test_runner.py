@@ -211,3 +211,16 @@ def test_plots_show_the_measured_points(plot, field, values):
     axes = plots.PLOTS[plot](summary).axes[-1]
     assert list(axes.containers[0][0].get_ydata()) == [2, 3]
     assert axes.get_xlabel()
+
+
+@pytest.mark.parametrize("name", ["distill_ende", "distill_xsum", "distill_humaneval", "heads"])
+def test_planning_a_tpu_preset_that_trains_fetches_nothing(name, monkeypatch):
+    from experiments.models import open_shape
+    from experiments.trainings import outlining
+
+    monkeypatch.setattr(
+        "specjax.engine.loading.load_tokenizer", lambda *_, **__: pytest.fail("fetched")
+    )
+    config = importlib.import_module(f"configs.{name}").get_config("tpu")
+    outlines = [outlining(config, open_shape)(f"trained/{one}") for one in config.trainings]
+    assert all(one.open_tokenizer() for one in outlines)
