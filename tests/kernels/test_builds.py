@@ -79,7 +79,8 @@ def test_the_builds_of_other_processors(flags, expected):
         "print(load().instruction_set, load().panel_width)"
     )
     assert python("-c", describe).strip() == expected
-    python("-m", "pytest", "-q", str(HERE / "test_native.py"), "-k", "not blockwise")
+    depend_on_the_build = "not (blockwise or (same_bits and not llama))"
+    python("-m", "pytest", "-q", str(HERE / "test_native.py"), "-k", depend_on_the_build)
 
 
 @pytest.mark.slow
