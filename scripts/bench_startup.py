@@ -39,7 +39,8 @@ def first_token_seconds(target: str, draft: str) -> dict[str, float]:
     assert engine.tokenizer is not None
     text = engine.tokenizer.encode(" ".join(INSTRUCTIONS * 20))
     questions = (text[at : at + QUESTION_TOKENS] for at in range(1, 6))
-    rows = engine.encode([text[:PREFIX_TOKENS] + question for question in questions])
+    short = specjax.Settings(max_new_tokens=4)
+    rows = engine.encode(specjax.Request(text[:PREFIX_TOKENS] + one, short) for one in questions)
     seconds = []
     for own, row in [(engine.replace(), rows[0]), *((engine, row) for row in rows)]:
         started = time.perf_counter()
