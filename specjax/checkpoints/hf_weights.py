@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +17,7 @@ from specjax.errors import InputError
 from specjax.models import Config
 from specjax.models.layers import declared_weights
 
-_FLOATS = {"BF16": jnp.bfloat16, "F16": "<f2", "F32": "<f4", "F64": "<f8"}
+_FLOATS: dict[str, Any] = {"BF16": jnp.bfloat16, "F16": "<f2", "F32": "<f4", "F64": "<f8"}
 
 
 @dataclasses.dataclass(frozen=True)
