@@ -7,12 +7,31 @@ from pathlib import Path
 
 import pytest
 
-from specjax import InputError, load_model
+from specjax import InputError, load_model, machine
 from specjax.kernels import build, describe_kernel
 
 HERE = Path(__file__).parent
-EMULATED = "-D__AVX512F__ -D__AVX512BF16__ -D__AVX512VNNI__"
+EMULATED = f"-march=x86-64 -D__AVX512F__ -I{HERE / 'emulated'}"
+# By its name and panel width: the processor features that a build needs, its flags, and flags that
+# emulate it without those.
+BUILDS = {
+    "portable 8": ("", "-march=x86-64", None),
+    "portable, avx2 16": ("avx2 fma bmi2", "-march=haswell", None),
+    "portable 32": ("avx512vl avx512bw", "-march=skylake-avx512", EMULATED),
+    "avx512-bf16, vnni 32": (
+        "avx512_bf16 avx512_vnni",
+        "-march=cooperlake",
+        f"{EMULATED} -D__AVX512BF16__ -D__AVX512VNNI__",
+    ),
+}
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 flags")
+
+
+def flags_for(name):
+    needed, real, emulated = BUILDS[name]
+    if set(needed.split()) <= set(machine._processor().get("flags", "").split()):
+        return real
+    return emulated or pytest.skip(f"this processor lacks one of {needed}")
 
 
 @pytest.fixture
@@ -56,16 +75,24 @@ def test_bfloat16_on_a_cpu_takes_the_native_path_by_default():
 @pytest.mark.slow
 @pytest.mark.usefixtures("library")
 @x86_only
-@pytest.mark.parametrize(
-    ("flags", "expected"),
-    [
-        ("-march=x86-64", "portable 8"),
-        ("-march=x86-64 -D__AVX512F__", "portable 32"),
-        (f"-march=x86-64 {EMULATED} -I{HERE / 'emulated'}", "avx512-bf16, vnni 32"),
-    ],
-    ids=["sse2", "portable-512-bit", "avx512-bf16-emulated"],
-)
-def test_the_builds_of_other_processors(flags, expected):
+@pytest.mark.parametrize("expected", BUILDS)
+def test_every_build_runs_clean_under_the_sanitizers(expected, tmp_path):
+    checks = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    options = ["-std=c++17", "-Og", "-w", "-pthread", f"-I{build.SOURCES}", *checks]
+    command = [*build.find_compiler(), *options, *flags_for(expected).split()]
+    subprocess.run([*command, HERE / "odd_shapes.cc", "-o", tmp_path / "run"], check=True)
+    lasting = {"ASAN_OPTIONS": "detect_leaks=0"}  # The pool and its threads are never freed.
+    assert subprocess.check_output([tmp_path / "run"], env=lasting, text=True).strip() == expected
+
+
+@pytest.mark.slow
+@x86_only
+@pytest.mark.parametrize("expected", BUILDS)
+def test_the_builds_of_other_processors(expected, library):
+    if expected == f"{library.instruction_set} {library.panel_width}":
+        pytest.skip("the quick tests run this processor's own")
+    flags = flags_for(expected)
+
     def python(*args):
         environment = {**os.environ, "SPECJAX_CXXFLAGS": flags, "SPECJAX_THREADS": "3"}
         result = subprocess.run(

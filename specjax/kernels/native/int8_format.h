@@ -1,13 +1,17 @@
 // int8 weights, times inputs rounded to int8 in groups, each group with a scale of its own.
 //
 // One scale for a whole row would not do: a few of a model's activations are a thousand times the
-// rest. A group's sum is a whole number, exact in either version. A panel is [four inputs][column][4],
+// rest. A group's sum is a whole number, exact in every version. A panel is [four inputs][column][4],
 // padded to whole groups, and a tile of inputs is [group][row].
 #pragma once
 
 #include "bf16_format.h"
 
-#if defined(__AVX512VNNI__)
+#if defined(__AVX2__) && !defined(__AVX512F__)
+#define SPECJAX_BYTE_PAIRS
+#endif
+
+#if defined(__AVX512VNNI__) || defined(SPECJAX_BYTE_PAIRS)
 #include <immintrin.h>
 #endif
 
@@ -24,6 +28,12 @@ struct Int8Format {
   using Inputs = Bytes;
   using Sums = Ints;
   static constexpr int kShift = 128;  // The instruction takes one side unsigned.
+#elif defined(SPECJAX_BYTE_PAIRS)
+  static constexpr const char* kInstructions = ", avx2";
+  using Input = int8_t;
+  using Inputs = Bytes;
+  using Sums = Ints;
+  static constexpr int kShift = 0;
 #else
   static constexpr const char* kInstructions = "";
   using Input = float;
@@ -49,6 +59,16 @@ struct Int8Format {
       for (int row = 0; row < kRows; ++row) {
         const Ints steps = Ints{} + Load<int32_t>(x[row].steps + 4 * word);
         sums[row][half] = (Ints)_mm512_dpbusd_epi32((__m512i)sums[row][half], shifted, (__m512i)steps);
+      }
+#elif defined(SPECJAX_BYTE_PAIRS)
+      // One side must be unsigned, so the weights' signs move to the inputs. Two products of at
+      // most 127 * 127 fit the instruction's 16 bits.
+      const __m256i sizes = _mm256_abs_epi8((__m256i)four);
+#pragma GCC unroll 8
+      for (int row = 0; row < kRows; ++row) {
+        const Ints steps = Ints{} + Load<int32_t>(x[row].steps + 4 * word);
+        const __m256i pairs = _mm256_maddubs_epi16(sizes, _mm256_sign_epi8((__m256i)steps, (__m256i)four));
+        sums[row][half] += (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
       }
 #else
 #pragma GCC unroll 4

@@ -44,13 +44,18 @@ void MultiplyPanels(const Tile& tile, const Product& product, int64_t words, int
   const int64_t bytes = words * kStepBytes;
   Format::Sum(sums, tile.x, static_cast<const char*>(product.weights) + panel * bytes,
               apart * bytes, words);
+  // Sums that had to outlive the calls below would be kept in memory in the loop above too.
+  Floats done[kPanels * kRows * 2];
+#pragma GCC unroll 32
+  for (int i = 0; i < kPanels * kRows * 2; ++i) done[i] = sums[i / 2 / kRows][i / 2 % kRows][i % 2];
+  asm("" : "+m"(done));
 #pragma GCC unroll 4
   for (int p = 0; p < kPanels; ++p) {
     const int64_t column = (panel + p * apart) * kPanelWidth;
 #pragma GCC unroll 16
     for (int row = 0; row < kRows; ++row) {
       Store(product.out + tile.rows[row] * product.columns + column, product.columns - column,
-            sums[p][row][0], sums[p][row][1]);
+            done[(p * kRows + row) * 2], done[(p * kRows + row) * 2 + 1]);
     }
   }
 }

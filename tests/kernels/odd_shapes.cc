@@ -1,0 +1,111 @@
+// Runs every kernel on odd shapes, for the sanitizers. Each buffer is an allocation of its exact
+// size, which XLA's are not. test_native.py checks the values.
+#include <cstdio>
+#include <memory>
+#include <random>
+
+#include "attention.h"
+#include "learning.h"
+#include "project.h"
+#include "store.h"
+
+using namespace specjax;
+
+std::mt19937 generator(0);
+ThreadPool& pool = *new ThreadPool(3);
+
+int64_t Pick(int64_t low, int64_t high) { return low + generator() % (high - low + 1); }
+
+template <typename T = float>
+std::vector<T> Random(int64_t size, int64_t low = -3, int64_t high = 3) {
+  std::vector<T> values(size);
+  for (T& value : values) value = Pick(low, high);
+  return values;
+}
+
+template <typename T>
+const T* Sometimes(const std::vector<T>& values) {
+  return Pick(0, 1) ? values.data() : nullptr;
+}
+
+template <typename Format, typename Element>
+std::vector<uint32_t> PackAll(int64_t columns, int64_t inputs, float* scales) {
+  const auto from = Random<Element>(columns * inputs, 0, 3);
+  const int64_t words = Format::Words(inputs);
+  std::vector<uint32_t> to(CeilDiv(columns, kPanelWidth) * kPanelWidth * words);
+  for (int64_t first = 0; first < columns; first += kPanelWidth) {
+    const int64_t width = std::min<int64_t>(kPanelWidth, columns - first);
+    if constexpr (std::is_same_v<Format, Int8Format>) {
+      PackInt8Panel(&from[first * inputs], width, inputs, &to[first * words], scales + first);
+    } else {
+      PackBf16Panel(&from[first * inputs], width, inputs, &to[first * words]);
+    }
+  }
+  return to;
+}
+
+template <typename Format>
+void TryProject(int64_t rows) {
+  const int64_t inputs = Pick(1, 4) == 1 ? Pick(1, 700) : Pick(1, 70), half = Pick(1, 19);
+  const int64_t columns = 2 * half * Pick(1, 3), count = Pick(1, 3);
+  auto x = Random(rows * inputs), scales = Random(columns);
+  std::fill_n(&x[Pick(0, rows - 1) * inputs], inputs, Pick(0, 1) ? 0.0f : NAN);
+  const auto norm = Random(inputs), bias = Random(columns), angles = Random(rows * half);
+  const auto residual = Random(rows * columns);
+  const auto packed = Pick(0, 1) ? PackAll<Format, float>(columns, inputs, scales.data())
+                                 : PackAll<Format, Bf16>(columns, inputs, scales.data());
+  const float* rotation = Sometimes(angles);
+  Projection job = {x.data(), rows, inputs, {Sometimes(norm), Sometimes(norm), 1e-6f}, {}, {}, {},
+                    rotation, rotation, half, 0.5f, Activation(Pick(0, 4)), Sometimes(residual)};
+  std::vector<std::vector<float>> outputs(count, std::vector<float>(rows * columns));
+  for (auto& out : outputs) {
+    job.products.push_back({packed.data(), columns, out.data()});
+    job.scales.push_back(Sometimes(scales));
+    job.biases.push_back(Sometimes(bias));
+  }
+  Project<Format>(pool, job);
+  const char* last = reinterpret_cast<const char*>(&packed.back());
+  volatile float weight = Format::Weight(last - (Format::Words(inputs) - 1) * kStepBytes, inputs - 1);
+}
+
+void TryLearning(int64_t rows) {
+  const int64_t inputs = Pick(1, 70), columns = Pick(1, 110);
+  auto x = Random(rows * inputs), weights = Random(columns * inputs), y = Random(rows * columns);
+  auto for_x = x, for_weights = weights;
+  Forward(pool, {x.data(), rows, inputs}, {weights.data(), columns, inputs}, y.data());
+  std::fill_n(y.data(), columns, 0.0f);
+  InputGradient(pool, {y.data(), rows, columns}, {weights.data(), columns, inputs}, for_x.data());
+  WeightGradient(pool, {y.data(), rows, columns}, {x.data(), rows, inputs}, for_weights.data());
+}
+
+void TryCacheAndAttention(int64_t count) {
+  const int64_t batch = Pick(1, 2), groups = Pick(1, 2), heads = groups * Pick(1, 3);
+  const int64_t slots = Pick(1, 50), size = Pick(1, 70), bias_rows = Pick(1, batch);
+  const CacheShape shape = {batch, groups, slots, size};
+  std::vector<Bf16> keys(batch * groups * slots * size), values = keys;
+  const auto entries = Random(batch * count * groups * size);
+  const auto first = Random<int32_t>(batch, -2, slots + 2), kept = Random<int32_t>(batch, -1, count + 1);
+  const auto path = Random<int32_t>(batch * count, -1, count);
+  StoreEntries(shape, count, first.data(), entries.data(), entries.data(), keys.data(), values.data());
+  MoveEntries(shape, first.data(), path.data(), count, kept.data(), keys.data());
+
+  const auto mask = std::make_unique<bool[]>(batch * count * slots);
+  const int64_t rarity = Pick(0, 30);
+  for (int64_t i = 0; i < batch * count * slots; ++i) mask[i] = Pick(0, rarity) == 0;
+  const auto queries = Random(batch * count * heads * size);
+  const auto bias = Random(bias_rows * heads * count * slots);
+  auto out = queries;
+  Attend(pool, {queries.data(), keys.data(), values.data(), mask.get(), Sometimes(bias), batch, count,
+                heads, groups, slots, size, bias_rows}, out.data());
+}
+
+int main() {
+  for (int turn = 0; turn < 160; ++turn) {
+    const int64_t rows = turn % 16 == 15 ? Pick(90, 200) : 1 + turn % 16;
+    TryProject<Bf16Format>(rows);
+    TryProject<Int8Format>(rows);
+    TryLearning(rows);
+    TryCacheAndAttention(rows);
+  }
+  std::printf("%s%s %d\n", Bf16Format::kInstructions, Int8Format::kInstructions, kPanelWidth);
+}
