@@ -10,6 +10,7 @@ from specjax.engine.request import Request, Settings, check_whole
 from specjax.errors import InputError
 
 MAX_SAMPLES = 1_000_000
+MAX_CHARACTERS_PER_TOKEN = 32  # Tokenising a vast text, only to refuse it, would take minutes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +31,7 @@ def encode(
     settings = request.settings
     row_id = index if request.id is None else request.id
     try:
-        prompt = _token_ids(request.prompt, settings.chat, tokenizer)
+        prompt = _token_ids(request.prompt, settings.chat, tokenizer, target.context_length)
         if settings.stop and tokenizer is None:
             raise InputError("stop strings need a tokenizer, and the target has none")
         for special in tokenizer.special_tokens() if tokenizer and settings.stop else ():
@@ -40,7 +41,7 @@ def encode(
                 )
         _check_fit(prompt, settings, target)
     except InputError as error:
-        raise InputError(f"prompt {row_id!r}: {error}") from error
+        raise InputError(f"{request.origin or f'prompt {row_id!r}'}: {error}") from error
     own = settings.end_tokens
     return Row(row_id, prompt, settings, end_tokens if own is None else tuple(own))
 
@@ -57,12 +58,18 @@ def room_for_output(context: int, is_encoder_decoder: bool, prompt_tokens: int) 
     return context - (1 if is_encoder_decoder else prompt_tokens)
 
 
-def _token_ids(prompt: Any, chat: bool, tokenizer: Tokenizer | None) -> list[int]:
+def _token_ids(prompt: Any, chat: bool, tokenizer: Tokenizer | None, context: int) -> list[int]:
     if not (isinstance(prompt, str) or isinstance(prompt[0], Mapping)):
         return [int(token) for token in (prompt.tolist() if hasattr(prompt, "tolist") else prompt)]
     if tokenizer is None:
         raise InputError("the target has no tokenizer; name one, or give token ids (prompt_tokens)")
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    length = sum(len(message["content"]) for message in messages)
+    if length > MAX_CHARACTERS_PER_TOKEN * context:
+        raise InputError(
+            f"its {length} characters are far beyond the target's context of {context} tokens; "
+            "shorten it"
+        )
     try:
         for message in messages:
             message["content"].encode()

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from specjax import defaults
-from specjax.checkpoints.tokenizers import Messages
+from specjax.checkpoints.hub_tokenizer import Messages
 from specjax.errors import InputError
 
 Prompt = str | Sequence[int] | Messages
@@ -90,6 +90,8 @@ class Request:
     prompt: Prompt
     settings: Settings = dataclasses.field(default_factory=Settings)
     id: str | int | None = None  # None: its place among the requests.
+    # Such as a file and line, for messages.
+    origin: str | None = dataclasses.field(default=None, compare=False, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.settings, Settings):

@@ -70,14 +70,30 @@ def to_request(record: Record, index: int, settings: Settings) -> Request:
             has = ", ".join(given or fields) or "nothing"
             raise InputError(f"a row needs exactly one of {', '.join(PROMPT_FIELDS)}; it has {has}")
         prompt, row_id = fields[given[0]], fields.get("id", index)
+        if given[0] == "messages" and isinstance(prompt, list):
+            prompt = list(map(_with_plain_content, prompt))
         if isinstance(prompt, str) != (is_text := given[0] in ("prompt", "source")):
             raise InputError(f"{given[0]} must be {'text' if is_text else 'a list'}")
         if not (isinstance(row_id, str) or is_whole(row_id)):
             raise InputError(f"id must be text or a whole number, not {row_id!r}")
         own = {name: fields[name] for name in ROW_SETTINGS if name in fields}
-        return Request(prompt, settings.replace(**{"seed": settings.seed + index, **own}), row_id)
+        settings = settings.replace(**{"seed": settings.seed + index, **own})
+        return Request(prompt, settings, row_id, origin=record.place)
     except InputError as error:
         raise InputError(f"{record.place}: {error}") from error
+
+
+def _with_plain_content(message: Any) -> Any:
+    """Chat logs often have a list of parts for the content; those of text can be joined."""
+    if not isinstance(message, dict):
+        return message
+    message = {name.lower(): value for name, value in message.items()}
+    if isinstance(parts := message.get("content"), list):
+        texts = [part.get("text") if isinstance(part, dict) else None for part in parts]
+        if not all(isinstance(text, str) for text in texts):
+            raise InputError("a message has a part that is not text")
+        message["content"] = "".join(map(str, texts))
+    return message
 
 
 def _whole_if_it_is(value: Any) -> Any:

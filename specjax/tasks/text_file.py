@@ -24,6 +24,8 @@ _MARKS = (  # UTF-32's mark starts with UTF-16's, so it comes first.
 )
 _IN_MEMORY = 1 << 20  # Bytes of the copy; a longer one goes to a temporary file.
 _PIECE = 1 << 16
+MAX_ROW_CHARACTERS = 1 << 24
+MAX_WHOLE_BYTES = 1 << 28
 
 
 class TextFile:
@@ -38,29 +40,56 @@ class TextFile:
             with contextlib.ExitStack() as stack:
                 named = None if str(path) == "-" else Path(path).expanduser()
                 source = stack.enter_context(named.open("rb")) if named else sys.stdin.buffer
+                start = source.read(_PIECE)
+                if b"\0" in start and not start.startswith(tuple(mark for mark, _ in _MARKS)):
+                    raise self._not_text()  # At once, as it may be vast or endless.
+                self._copy.write(start)
                 shutil.copyfileobj(source, self._copy)
+                self._size = self._copy.tell()
         except OSError as error:
             raise InputError(f"cannot read {self.name}: {error.strerror}") from error
         self._encoding = self._find_encoding()
         if any("\0" in piece for piece in self._decoded(self._encoding)):
-            raise InputError(
-                f"{self.name} is not a text file; save it as UTF-8 JSON Lines, CSV or text"
-            )
+            raise self._not_text()
 
-    def lines(self) -> Iterator[str]:
+    def start(self) -> str:
+        """The first thousands of characters."""
+        return next(self._decoded(self._encoding), "")
+
+    def whole(self) -> str:
+        if self._size > MAX_WHOLE_BYTES:
+            raise InputError(
+                f"{self.name} must be read whole, and is over the limit of "
+                f"{MAX_WHOLE_BYTES >> 20} MiB for that; save it as JSON Lines"
+            )
+        return "".join(self.lines(longest=MAX_WHOLE_BYTES))
+
+    def lines(self, longest: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
         """Each ends in \\n, but perhaps the last. No other character breaks a line."""
         begun: list[str] = []
         returns = ""  # Held back, as the next piece may start with their line feed.
+        number, length = 1, 0
         for piece in self._decoded(self._encoding):
             text = (returns + piece).rstrip("\r")
             returns = (returns + piece)[len(text) :]
-            *ended, rest = re.split(r"\r*\n|\r", text)
-            for part in ended:
+            parts = re.split(r"\r*\n|\r", text)
+            if length + len(parts[0]) > longest:
+                raise InputError(
+                    f"{self.name}, line {number}: it is over the limit of {longest} characters"
+                )
+            for part in parts[:-1]:
                 yield "".join([*begun, part, "\n"])
-                begun = []
-            begun.append(rest)
+                begun, number, length = [], number + 1, 0
+            begun.append(parts[-1])
+            length += len(parts[-1])
         if last := "".join(begun) + "\n" * bool(returns):
             yield last
+
+    def _not_text(self) -> InputError:
+        return InputError(
+            f"{self.name} is not a text file, or is UTF-16 with no byte-order mark; save it as "
+            "UTF-8 JSON Lines, CSV or text"
+        )
 
     def _pieces(self) -> Iterator[bytes]:
         at = 0  # Its own, so that several readings can be under way.

@@ -1,6 +1,7 @@
 import pytest
 
 from specjax import InputError, Request, Settings
+from specjax.tasks import text_file
 from specjax.tasks.prompt_file import read_requests
 
 EXPECTED = [
@@ -47,6 +48,51 @@ def test_token_ids_and_unquoted_tabs(tmp_path):
     assert read(tmp_path, "raw.tsv", 'source\tx\n"Hi," he said\t1\n')[0].prompt == '"Hi," he said'
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("spaced.csv", 'id, prompt\n0, "a, b"\n1, c'),
+        ("joined.csv", 'id,prompt\n0,"a, b"\nid,prompt\n1,c'),
+        ("excel.csv", "sep=;\nid;prompt;;\n0;a, b;;\n;;;\n1;c;;"),
+        ("texts.json", '["a, b", "c"]'),
+        ("indented.json", '{\n "prompt": "a, b"\n}\n{\n "prompt": "c"\n}\n'),
+    ],
+)
+def test_other_habits_of_saving(tmp_path, name, content):
+    assert [one.prompt for one in read(tmp_path, name, content)] == ["a, b", "c"]
+
+
+def test_a_space_after_a_comma_is_the_prompts_own_unless_the_header_has_one_too(tmp_path):
+    assert read(tmp_path, "a.csv", "id,prompt\n0, a")[0].prompt == " a"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"messages": [{"role": "user", "content": " {{ a }}"}]}'),
+        ("a.jsonl", '{"Messages": [{"Role": "user", "Content": [{"text": " {{ a }}"}]}]}'),
+        ("a.csv", 'messages\n"[{""role"": ""user"", ""content"": "" {{ a }}""}]"'),
+    ],
+)
+def test_chat_rows(tmp_path, name, content):
+    assert read(tmp_path, name, content)[0].prompt == [{"role": "user", "content": " {{ a }}"}]
+
+
+def test_rows_have_a_limit_but_an_array_on_one_line_is_no_row(tmp_path, monkeypatch):
+    long = "a" * text_file.MAX_ROW_CHARACTERS
+    with pytest.raises(InputError, match=r"a\.txt, line 2: it is over the limit"):
+        read(tmp_path, "a.txt", f"b\n{long}b")
+    assert len(read(tmp_path, "a.json", f'["{long}", "b"]')) == 2
+    monkeypatch.setattr(text_file, "MAX_WHOLE_BYTES", 1 << 20)
+    with pytest.raises(InputError, match=r"over the limit of 1 MiB.*JSON Lines"):
+        read_requests(tmp_path / "a.json", Settings())
+
+
+def test_an_endless_stream_of_zeros_is_refused_at_once():
+    with pytest.raises(InputError, match="not a text file"):
+        read_requests("/dev/zero", Settings())
+
+
 def test_a_misspelt_setting_is_pointed_out(tmp_path, caplog):
     read(tmp_path, "rows.jsonl", '{"prompt": "a", "temprature": 1}')
     assert "did you mean 'temperature'" in caplog.text
@@ -64,6 +110,10 @@ def test_a_misspelt_setting_is_pointed_out(tmp_path, caplog):
         ("a.csv", "prompt;seed\na;1,000", "seed must be a whole number"),
         ("a.tsv", 'id\tprompt\n1\t"Hello\n2\tsays he"', "line 2: a quotation runs over"),
         ("a.csv", "text\na", "no header row"),
+        ("a.csv", "Source;WMT\nid;prompt\n1;a", "line 1: either this or line 2"),
+        ("a.json", '[{"prompt": "a"},\n\n {"prompt": 5}]', r"line 3 \(item 2\): prompt must be"),
+        ("a.json", '[{"prompt": "a"}\n{"prompt": "b"}]', "line 2: not valid JSON"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": [{"image": "x"}]}]}', "not text"),
         ("a.txt", "\n \n", "no rows"),
         ("a.txt", b"\xc3\xa9\n\xff", "line 2: not valid text"),
     ],
