@@ -1,12 +1,7 @@
 """From a hub name, a folder or `random:SHAPE` to a model, its tokenizer and its end tokens."""
 
-from specjax.checkpoints.checkpoint import (
-    Checkpoint,
-    load_model,
-    load_models,
-    open_checkpoint,
-    open_t5x_params,
-)
+from specjax.checkpoints.checkpoint import Checkpoint, open_checkpoint, open_t5x_params
+from specjax.checkpoints.loading import load_model, load_models
 from specjax.checkpoints.saved import save_model
 from specjax.checkpoints.tokenizers import ByteTokenizer, Tokenizer
 

@@ -1,33 +1,28 @@
-"""Opening a checkpoint, which is cheap and finds most faults, and loading its weights."""
+"""Opening a checkpoint, which is cheap and finds most faults."""
 
 import dataclasses
 import difflib
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax.numpy as jnp
-
-from specjax import cluster, machine
 from specjax.checkpoints import hub
 from specjax.checkpoints.arrays import Arrays
-from specjax.checkpoints.fill import ReadWeight, bytes_per_device, fill, runs_natively, suits_native
+from specjax.checkpoints.fill import ReadWeight
 from specjax.checkpoints.hf_config import parse_config
 from specjax.checkpoints.hf_weights import StoredWeights
+from specjax.checkpoints.hub_tokenizer import find_tokenizer
 from specjax.checkpoints.random_weights import RandomWeights
 from specjax.checkpoints.saved import INDEX, SavedModel
 from specjax.checkpoints.t5x_weights import END_TOKEN, T5XWeights, find_t5x, flattened
-from specjax.checkpoints.tokenizers import ByteTokenizer, Tokenizer, find_tokenizer
+from specjax.checkpoints.tokenizers import ByteTokenizer, Tokenizer
 from specjax.errors import InputError
 from specjax.locations import Location, as_path, is_remote, reading
-from specjax.models import SHAPES, Config, T5Config, Transformer
+from specjax.models import SHAPES, Config
 from specjax.models.heads import HeadsConfig
-from specjax.models.partitioning import UNSPLIT, Partitioning
 
 UNFINISHED = "training/run.json"  # What `train` writes first.
-DTYPES = ("bfloat16", "float32")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +108,6 @@ def _open_random(name: str) -> Checkpoint:
 
 def _open_hugging_face(name: str) -> Checkpoint:
     folder = hub.locate(name, hub.SMALL_FILES)
-    revision = None if Path(name).expanduser().is_dir() else folder.name
     raw = hub.read_json(folder / "config.json")
     try:
         config = parse_config(raw)
@@ -129,82 +123,9 @@ def _open_hugging_face(name: str) -> Checkpoint:
 
     @functools.cache
     def open_weights() -> tuple[Config, ReadWeight]:
-        weights = StoredWeights(hub.locate(name, hub.WEIGHT_FILES, revision), config)
+        weights = StoredWeights(folder, hub.weight_files(name, folder), config)
         return weights.config, weights
 
     open_tokenizer = functools.cache(lambda: find_tokenizer(folder))
+    revision = hub.revision_of(name, folder)
     return Checkpoint(name, config, end_tokens, open_tokenizer, open_weights, revision)
-
-
-def check_dtype(dtype: str, checkpoints: Sequence[Checkpoint]) -> None:
-    if dtype == "float16" and any(isinstance(c.config, T5Config) for c in checkpoints):
-        raise InputError("T5's activations overflow in float16; use bfloat16 or float32")
-    if dtype not in DTYPES:
-        raise InputError(f"dtype must be {' or '.join(DTYPES)}, not {dtype!r}")
-
-
-def check_quantize(value: str, name: str = "quantize", also: Sequence[str] = ()) -> None:
-    if value not in (choices := (*also, "none", "int8")):
-        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-
-
-def declare_model(config: Config, dtype: str, partitioning: Partitioning = UNSPLIT) -> Transformer:
-    """A model with shapes and shardings but no values, to fill or to compile for."""
-    model = config.build(jnp.dtype(dtype))
-    model.partition(partitioning)
-    return model
-
-
-def load_models(
-    checkpoints: Sequence[Checkpoint],
-    dtype: str = "bfloat16",
-    kernel: str = "auto",
-    partitionings: Sequence[Partitioning] | None = None,
-    quantize: Sequence[str] | None = None,
-) -> list[Transformer]:
-    """Checks all the checkpoints, and that together they fit in memory, before it reads any.
-
-    `quantize` has for each "none", "int8", or "auto", which is int8 with the native kernel.
-    """
-    check_dtype(dtype, checkpoints)
-    cluster.keep_libtpu_offline()
-    layouts = partitionings or [UNSPLIT] * len(checkpoints)
-    mesh = layouts[0].mesh
-    models = [declare_model(c.config, dtype, p) for c, p in zip(checkpoints, layouts, strict=True)]
-
-    def in_int8(native: bool) -> list[bool]:
-        return [q == "int8" or (q == "auto" and native) for q in quantize or ["none"] * len(models)]
-
-    # The kernel is not built yet, so that a refusal comes at once.
-    expected = in_int8(kernel != "xla" and suits_native(dtype, on_mesh=mesh is not None))
-    sizes = zip(map(bytes_per_device, models), expected, strict=True)
-    needed = sum(size // jnp.dtype(dtype).itemsize if int8 else size for size, int8 in sizes)
-    free = machine.free_memory(mesh)
-    if 1.05 * needed > free:  # Leave something for caches and compiling.
-        raise InputError(
-            f"the weights of {' and '.join(c.name for c in checkpoints)} take "
-            f"{needed / 1e9:.1f} GB{'' if mesh is None else ' on each device'}, too much for the "
-            f"{free / 1e9:.1f} GB of memory that is free; use a smaller model, or a mesh that "
-            "splits it over more memory"
-        )
-    opened = [checkpoint.open_weights() for checkpoint in checkpoints]
-    native = runs_natively(kernel, dtype, on_mesh=mesh is not None)
-    for index, (config, read) in enumerate(opened):
-        if config != models[index].config:
-            models[index] = declare_model(config, dtype, layouts[index])
-        fill(models[index], read, native, in_int8(native)[index])
-        if kernel == "cudnn":
-            models[index].fuse_attention()
-    return models
-
-
-def load_model(
-    name: Location | Checkpoint,
-    dtype: str = "bfloat16",
-    kernel: str = "auto",
-    partitioning: Partitioning = UNSPLIT,
-    quantize: str = "none",
-) -> Transformer:
-    """A model for the pure layer. `kernel` is one of `fill.KERNELS`; int8 is lossy."""
-    check_quantize(quantize)
-    return load_models([open_checkpoint(name)], dtype, kernel, [partitioning], [quantize])[0]

@@ -1,5 +1,6 @@
 """Reads a Hugging Face config.json, in older and newer spellings, with transformers' defaults."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,11 @@ def parse_config(raw: Json) -> Config:
         )
     if raw.get("quantization_config"):
         raise InputError("quantised checkpoints are not supported; use the original weights")
+    if re.search(r"AutoModel(ForCausalLM|ForSeq2SeqLM)\b", str(raw.get("auto_map"))):
+        raise InputError(
+            "auto_map names model code of its own, which specjax never runs; if the model is a "
+            f"plain {family}, delete that entry in a copy"
+        )
     for name, kind in _KINDS.items():
         if raw.get(name) is not None and not isinstance(raw[name], kind):
             raise InputError(f"{name} must be of type {kind.__name__}, not {raw[name]!r}")
@@ -121,10 +127,10 @@ def _window(raw: Json, layers: int) -> tuple[int | None, tuple[int, ...] | None]
     if not windowed or raw.get("sliding_window", 4096) is None:
         return None, None
     window = _size(raw, "sliding_window", 4096)
-    if family == "mistral":
-        return window, None
     if kinds := raw.get("layer_types"):
         return window, tuple(i for i, kind in enumerate(kinds) if kind == "sliding_attention")
+    if family == "mistral":
+        return window, None
     return window, tuple(range(raw.get("max_window_layers", 28), layers))
 
 
@@ -133,6 +139,12 @@ def _llama(raw: Json) -> LlamaConfig:
     kv_heads, layers = _size(raw, "num_key_value_heads", heads), _size(raw, "num_hidden_layers")
     if heads % kv_heads:
         raise InputError(f"{heads} attention heads cannot share {kv_heads} key-value heads")
+    if (head_size := _size(raw, "head_dim", width // heads)) % 2:
+        raise InputError(f"RoPE turns pairs, so it cannot have heads of size {head_size}")
+    for kind in raw.get("layer_types", ()):
+        if kind not in ("full_attention", "sliding_attention"):
+            raise InputError(f"the layer type {kind!r} is not supported")
+    _require(raw, is_causal=True)
     theta, scaling = _rope(raw)
     window, windowed_layers = _window(raw, layers)
     attention_bias = bool(raw.get("attention_bias"))
@@ -143,7 +155,7 @@ def _llama(raw: Json) -> LlamaConfig:
         layers=layers,
         heads=heads,
         kv_heads=kv_heads,
-        head_size=_size(raw, "head_dim", width // heads),
+        head_size=head_size,
         context_length=_size(raw, "max_position_embeddings", 2048),
         tied=bool(raw.get("tie_word_embeddings")),
         activation=_activation(raw.get("hidden_act", "silu")),
@@ -166,6 +178,8 @@ def _gpt2(raw: Json) -> GPT2Config:
         add_cross_attention=False,
     )
     width = _size(raw, "n_embd")
+    if width % _size(raw, "n_head"):
+        raise InputError(f"n_embd {width} cannot be shared among {raw['n_head']} heads")
     return GPT2Config(
         vocab_size=_size(raw, "vocab_size"),
         width=width,

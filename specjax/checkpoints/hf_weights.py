@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 from flax import nnx
 
-from specjax.checkpoints import hf_names, hub
+from specjax.checkpoints import hf_names
 from specjax.checkpoints.hf_names import EMBEDDINGS, HEAD, Stored
 from specjax.checkpoints.random_weights import Index
 from specjax.errors import InputError
@@ -47,27 +47,13 @@ def _tensors_in(file: Path) -> list[_Tensor]:
     ]
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if index.exists():
-        return [
-            folder / name
-            for name in sorted(set(hub.read_json(index).get("weight_map", {}).values()))
-        ]
-    raise InputError(
-        f"{folder} has no model.safetensors; other formats are not read, so convert it first"
-    )
-
-
 class StoredWeights:
     """The tensors of a folder, checked from their headers against the config."""
 
-    def __init__(self, folder: Path, config: Config) -> None:
+    def __init__(self, folder: Path, files: list[Path], config: Config) -> None:
         self._folder = folder
         self._tensors: dict[str, _Tensor] = {}
-        for file in _weight_files(folder):
+        for file in files:
             self._tensors |= {hf_names.canonical(one.key): one for one in _tensors_in(file)}
         stored = [name for name in (*EMBEDDINGS, HEAD) if name in self._tensors]
         self._embedding = stored[0] if stored else EMBEDDINGS[0]

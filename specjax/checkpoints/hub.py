@@ -8,6 +8,7 @@ from typing import Any
 
 from specjax.errors import InputError
 
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
@@ -22,10 +23,9 @@ TOKENIZER_FILES = [
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
-    "model.safetensors.index.json",
+    INDEX_FILE,
     *TOKENIZER_FILES,
 ]
-WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
 
 
 def locate(name: str, files: list[str], revision: str | None = None) -> Path:
@@ -41,10 +41,7 @@ def locate(name: str, files: list[str], revision: str | None = None) -> Path:
     import huggingface_hub
     from huggingface_hub import errors, utils
 
-    # A bar is worth showing only while weights arrive.
-    quiet = files is not WEIGHT_FILES or isinstance(
-        huggingface_hub.try_to_load_from_cache(name, files[0], revision=revision), str
-    )
+    quiet = files is SMALL_FILES  # A bar is worth showing only while weights arrive.
     try:
         with utils.disable_progress_bars() if quiet else contextlib.nullcontext():
             return Path(
@@ -64,6 +61,34 @@ def locate(name: str, files: list[str], revision: str | None = None) -> Path:
             f"unknown model {name!r}: it is not a folder, and the Hugging Face hub did not supply "
             f"it ({reason}). Check the spelling and the connection, or use random:SHAPE."
         ) from error
+    except Exception as error:  # Such as a full disk, or a connection that broke on the way.
+        raise InputError(
+            f"cannot download {name!r} ({type(error).__name__}: {error}); run this again to go on"
+        ) from error
+
+
+def weight_files(name: str, folder: Path) -> list[Path]:
+    """Those of the model that `locate` found in `folder`, downloaded if need be."""
+    names = [SINGLE_FILE]
+    if (folder / INDEX_FILE).exists() and not (folder / SINGLE_FILE).exists():
+        listed = read_json(folder / INDEX_FILE).get("weight_map")
+        if not (isinstance(listed, dict) and all(isinstance(one, str) for one in listed.values())):
+            raise InputError(f"{folder / INDEX_FILE} has no weight_map from tensors to files")
+        names = sorted(set(listed.values()))
+    if not all((folder / one).exists() for one in names):
+        locate(name, names, revision_of(name, folder))
+    if names == [SINGLE_FILE] and not (folder / SINGLE_FILE).exists():
+        offline = " or, if it has one, connect to download it" * bool(revision_of(name, folder))
+        raise InputError(
+            f"{name} has no {SINGLE_FILE}. Other formats are not read, as a pickle can run code; "
+            f"convert it first{offline}"
+        )
+    return [folder / one for one in names]
+
+
+def revision_of(name: str, folder: Path) -> str | None:
+    """The hub's commit; None for a folder of the user's."""
+    return None if Path(name).expanduser().is_dir() else folder.name
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -17,10 +17,10 @@ from flax import nnx
 
 from specjax import cluster
 from specjax.checkpoints.arrays import open_orbax, require_array
+from specjax.checkpoints.hub_tokenizer import HubTokenizer
 from specjax.checkpoints.random_weights import Index
 from specjax.checkpoints.tokenizers import (
     ByteTokenizer,
-    HubTokenizer,
     SentencePieceTokenizer,
     Tokenizer,
 )
@@ -28,7 +28,7 @@ from specjax.errors import InputError
 from specjax.folders import read_versioned, write_versioned
 from specjax.kernels import is_quantized
 from specjax.kernels.layouts import is_packed, unpack
-from specjax.locations import Location, as_path, names_in, reading
+from specjax.locations import Location, as_path, names_in, reading, writing
 from specjax.models import Config, GPT2Config, LlamaConfig, RopeScaling, T5Config, Transformer
 from specjax.models.heads import EagleConfig, HeadsConfig, MedusaConfig
 from specjax.models.layers import declared_weights
@@ -80,7 +80,7 @@ def write_network(
     for name, weight in declared_weights(model).items():
         array = weight.get_value()
         weights[name] = unpack(array, *weight.unpacked_shape) if is_packed(array) else array
-    with ocp.StandardCheckpointer() as checkpointer:
+    with writing(path), ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(path / "weights", weights, force=True)
     index = {
         **_described(model.config),
@@ -91,7 +91,7 @@ def write_network(
 
     def finish() -> None:
         if isinstance(tokenizer, HubTokenizer | SentencePieceTokenizer):
-            with tempfile.TemporaryDirectory() as local:
+            with writing(path), tempfile.TemporaryDirectory() as local:
                 tokenizer.save(Path(local))
                 _copy_files(epath.Path(local), path / "tokenizer")
         write_versioned(path / INDEX, index, FORMAT_VERSION)

@@ -1,8 +1,6 @@
 """Text to token ids and back."""
 
-import hashlib
 import os
-import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -10,10 +8,9 @@ from typing import Protocol
 from etils import epath
 
 from specjax.checkpoints import hub
+from specjax.checkpoints.hub_tokenizer import HubTokenizer, Messages, find_tokenizer
 from specjax.errors import InputError
 from specjax.locations import as_path, is_remote, reading
-
-Messages = Sequence[Mapping[str, str]]  # Each has a "role" and a "content".
 
 
 class Tokenizer(Protocol):
@@ -93,78 +90,6 @@ class SentencePieceTokenizer:
 
     def save(self, folder: Path) -> None:
         (folder / self.FILE).write_bytes(self._bytes)
-
-
-class HubTokenizer:
-    """A Hugging Face folder's tokenizer, or a lone JSON file's. No code from there is run."""
-
-    def __init__(self, path: Path) -> None:
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # That torch is absent.
-        import transformers
-
-        try:
-            if path.is_file():
-                self._inner = transformers.PreTrainedTokenizerFast(tokenizer_file=str(path))
-            else:
-                self._inner = transformers.AutoTokenizer.from_pretrained(
-                    path, trust_remote_code=False
-                )
-        except Exception as error:  # A damaged file can raise anything, even a bare Exception.
-            raise InputError(f"cannot read the tokenizer in {path}: {error}") from error
-        added = self._inner.added_tokens_decoder.items()
-        self._special = {token.content: index for index, token in added if token.special}
-
-    def vocabulary(self) -> Mapping[str, int]:
-        return self._inner.get_vocab()
-
-    def special_tokens(self) -> Mapping[str, int]:
-        return self._special
-
-    def encode(self, text: str) -> list[int]:
-        return self._inner.encode(text, verbose=False)
-
-    def encode_chat(self, messages: Messages) -> list[int]:
-        import jinja2
-
-        if not self._inner.chat_template:
-            raise InputError(
-                "this tokenizer has no chat template; give a plain prompt, without chat"
-            )
-        try:
-            text = self._inner.apply_chat_template(
-                [dict(message) for message in messages], add_generation_prompt=True, tokenize=False
-            )
-        except jinja2.TemplateError as error:
-            raise InputError(f"the chat template refused the conversation: {error}") from error
-        return self._inner.encode(text, add_special_tokens=False, verbose=False)
-
-    def decode(self, ids: Sequence[int]) -> str:
-        # The clean-up would rewrite text that has already been streamed.
-        return self._inner.decode(
-            list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
-
-    def save(self, folder: Path) -> None:
-        self._inner.save_pretrained(folder)
-
-
-_IN_USE = weakref.WeakValueDictionary[tuple[str, str], HubTokenizer]()
-
-
-def find_tokenizer(folder: Path) -> Tokenizer | None:
-    """Folders with the same files share one, as a target and its draft mostly can."""
-    files = ("tokenizer.json", "vocab.json", "spiece.model", "tokenizer.model")
-    if not any((folder / name).exists() for name in files):
-        return None
-    digest = hashlib.sha256()
-    with reading(folder):
-        for file in (folder / name for name in hub.TOKENIZER_FILES):
-            digest.update(repr(file.exists() and (file.name, file.stat().st_size)).encode())
-            digest.update(file.read_bytes() if file.exists() else b"")
-    # The model's type may choose the tokenizer's class.
-    config = hub.read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    key = digest.hexdigest(), repr([config.get(name) for name in ("model_type", "tokenizer_class")])
-    return _IN_USE.get(key) or _IN_USE.setdefault(key, HubTokenizer(folder))
 
 
 def load_tokenizer(name: str, for_encoder: bool) -> Tokenizer:

@@ -1,9 +1,15 @@
 """Reads and writes at a different place in every row of a batch."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
+# A round calls these many times on like shapes, and tracing is much of a start-up.
+_traced_once = functools.partial(jax.jit, inline=True)
 
+
+@_traced_once
 def take(array: jax.Array, index: jax.Array) -> jax.Array:
     """`array[b, index[b]]` for every row b, with the index clamped to the row."""
     clamped = jnp.clip(index, 0, array.shape[1] - 1)
@@ -15,12 +21,14 @@ def first(count: jax.Array, width: int) -> jax.Array:
     return jnp.arange(width) < count[..., None]
 
 
+@_traced_once
 def first_true(flags: jax.Array) -> jax.Array:
     """The index of the first true flag along the last axis, or its length if there is none."""
     width = flags.shape[-1]
     return jnp.min(jnp.where(flags, jnp.arange(width, dtype=jnp.int32), width), -1, initial=width)
 
 
+@_traced_once
 def write(buffer: jax.Array, at: jax.Array, block: jax.Array, count: jax.Array) -> jax.Array:
     """Puts `block[b, :count[b]]` at `buffer[b, at[b]:]`. What does not fit is dropped."""
     offset = jnp.arange(buffer.shape[1]) - at[:, None]

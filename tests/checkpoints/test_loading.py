@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 import specjax
 from specjax import InputError, load_model
-from specjax.checkpoints import checkpoint, open_checkpoint
+from specjax.checkpoints import loading, open_checkpoint
 from specjax.checkpoints.hf_config import parse_config
 from specjax.models import RopeScaling
 from tests.toys import on_mesh, same_weights
@@ -132,6 +132,35 @@ def test_rope_in_older_and_newer_spellings():
     assert (older.rope_theta, older.rope_scaling) == (5e5, RopeScaling("linear", 2))
 
 
+def test_mistrals_window_holds_in_the_layers_that_its_config_names():
+    mistral = {**LLAMA, "model_type": "mistral", "sliding_window": 4, "num_hidden_layers": 2}
+    assert parse_config(mistral).windowed_layers is None
+    kinds = ["full_attention", "sliding_attention"]
+    assert parse_config({**mistral, "layer_types": kinds}).windowed_layers == (1,)
+
+
+def test_no_code_from_a_checkpoint_is_run(tmp_path):
+    folder, witness = save(tmp_path / "model", words="abc"), tmp_path / "ran"
+    (folder / "own.py").write_text(f"open({str(witness)!r}, 'w')")
+    template = f"{{{{ lipsum.__globals__.os.mkdir({str(witness)!r}) }}}}"
+    tokenizer = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
+    tokenizer["auto_map"] = {"AutoTokenizer": ["own.Tokenizer", "own.Tokenizer"]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
+    with pytest.raises(InputError, match="chat template refused"):
+        specjax.load(folder, dtype="float32").generate("a", chat=True)
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(InputError, match="a pickle can run code"):
+        specjax.load(folder, dtype="float32")
+    assert not witness.exists()
+
+
+def test_a_prompt_is_not_read_as_a_template(tmp_path):
+    folder = save(tmp_path, words=["a", "{{ 1 + 1 }}", "2"])
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    tokenizer = open_checkpoint(folder).open_tokenizer()
+    assert tokenizer.encode_chat([{"role": "user", "content": "{{ 1 + 1 }}"}]) == [1]
+
+
 def test_end_tokens_come_from_the_generation_config_first(tmp_path):
     assert open_checkpoint(save(tmp_path, eos_token_id=None)).end_tokens == ()
     assert open_checkpoint(save(tmp_path)).end_tokens == (2,)
@@ -147,6 +176,11 @@ def test_end_tokens_come_from_the_generation_config_first(tmp_path):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"hidden_act": "mish"}, "'mish'"),
+        ({"head_dim": 3}, "heads of size 3"),
+        ({"layer_types": ["linear_attention"]}, "'linear_attention' is not supported"),
+        ({"is_causal": False}, "is_causal"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "model code of its own"),
+        ({"model_type": "gpt2", "n_embd": 8, "n_head": 3}, "among 3 heads"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"rope_scaling": "linear"}, "rope_scaling must be of type dict"),
         (T5 | {"decoder_start_token_id": 99}, "99 is outside"),
@@ -189,7 +223,7 @@ def test_bad_names_and_types(name, dtype, message):
 
 def test_a_pair_beyond_memory_is_refused_before_any_weight_is_made(monkeypatch):
     monkeypatch.setattr("specjax.machine.free_memory", lambda mesh: 24e9)
-    monkeypatch.setattr(checkpoint, "fill", lambda *_: pytest.fail("weights were made"))
+    monkeypatch.setattr(loading, "fill", lambda *_: pytest.fail("weights were made"))
     with pytest.raises(InputError, match=r"28\.0 GB, too much for the 24\.0 GB"):
         specjax.load("random:t5-xxl", "random:t5-xl", draft_quantize="none")
     with pytest.raises(InputError, match=r"25\.1 GB"):  # With the draft in int8.

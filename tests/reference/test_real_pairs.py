@@ -12,6 +12,8 @@ import pytest
 from scipy import stats
 
 from specjax import Request, Settings, core, load
+from specjax.checkpoints import hub
+from specjax.checkpoints.hub_tokenizer import HubTokenizer
 from specjax.core import loop
 from specjax.core.verifiers import block_chances
 from specjax.engine.samples import sample_prompts
@@ -59,6 +61,19 @@ def test_real_models_give_the_same_tokens_on_a_mesh(tmp_path):
     )
     assert len(alone.stdout.splitlines()) == 3
     assert split.stdout == alone.stdout, split.stderr
+
+
+@pytest.mark.parametrize("name", [SMOL, "google-t5/t5-small", "openai-community/gpt2"])
+def test_a_cached_tokenizer_is_the_one_that_transformers_builds(name, tmp_path):
+    folder = hub.locate(name, hub.SMALL_FILES)
+    whole, cold, warm = (HubTokenizer(folder, file) for file in (None, *[tmp_path / "kept"] * 2))
+    assert "_whole" not in vars(warm)
+    text = " Grüße,  🙂\n\tdon't .</s><extra_id_0><|im_end|><|endoftext|> " * 100
+    ids = [*whole.encode(text), 32127, 10**6]
+    for one in (cold, warm):
+        assert (one.encode(text), one.decode(ids)) == (whole.encode(text), whole.decode(ids))
+        assert one.special_tokens() == whole.special_tokens()
+        assert one.vocabulary() == whole.vocabulary()
 
 
 def test_real_tokenizers_that_differ_are_refused():
