@@ -12,7 +12,8 @@ from experiments.plan import NGRAM_ORDERS, method_of, model_of, models_of
 from experiments.trainings import Open, outlining
 from specjax import Engine
 from specjax.checkpoints import ByteTokenizer, Checkpoint, Tokenizer, load_model, open_checkpoint
-from specjax.checkpoints.checkpoint import check_dtype, declare_model, open_target
+from specjax.checkpoints.checkpoint import open_target
+from specjax.checkpoints.loading import check_dtype, declare_model
 from specjax.core import Verifier
 from specjax.core.lossy import Simulated
 from specjax.drafters import fit_ngram

@@ -8,7 +8,7 @@ from typing import Literal
 from ml_collections import ConfigDict
 
 from specjax import InputError, Settings
-from specjax.checkpoints.checkpoint import check_quantize
+from specjax.checkpoints.loading import check_quantize
 from specjax.core.lossy import Lenient, Simulated
 from specjax.engine.engine import MAX_BATCH_SIZE
 from specjax.engine.factories import has_parameter, verifier_named

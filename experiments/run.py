@@ -2,13 +2,14 @@
 
 With --plan in place of --workdir, it compiles for the config's topology and runs nothing."""
 
-import logging
 import os
 import re
 import sys
 from typing import Any
 
 from specjax import InputError, cluster
+from specjax.cli.ending import ending_plainly
+from specjax.cli.terminal import showing_notes
 from specjax.extras import require
 
 
@@ -67,13 +68,6 @@ def main(argv: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    logging.getLogger("specjax").addHandler(logging.StreamHandler())
-    logging.getLogger("specjax").propagate = False
-    logging.getLogger("specjax.training").setLevel(logging.INFO)
-    try:
-        with cluster.as_command():
-            status = main(sys.argv)
-    except InputError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        status = 2
+    with showing_notes("specjax.training"), ending_plainly(), cluster.as_command():
+        status = main(sys.argv)
     sys.exit(status)

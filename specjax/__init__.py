@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 from specjax.errors import InputError
 
 if TYPE_CHECKING:
-    from specjax import cluster, core, drafters, testing
+    from specjax import cluster, core, drafters, tasks, testing
     from specjax.checkpoints import load_model, save_model
     from specjax.core import theory
     from specjax.engine import Completion, Engine, Request, Settings, load, t5x
     from specjax.measure import acceptance_by_rank, bench, check, tune
+    from specjax.models import Partitioning
     from specjax.planning import plan
     from specjax.training import train
 
@@ -24,6 +25,7 @@ __all__ = [
     "Completion",
     "Engine",
     "InputError",
+    "Partitioning",
     "Request",
     "Settings",
     "acceptance_by_rank",
@@ -37,17 +39,19 @@ __all__ = [
     "plan",
     "save_model",
     "t5x",
+    "tasks",
     "testing",
     "theory",
     "train",
     "tune",
 ]
 
-_MODULES = {name: name for name in ("cluster", "core", "drafters", "testing")} | {
+_MODULES = {name: name for name in ("cluster", "core", "drafters", "tasks", "testing")} | {
     "t5x": "engine.t5x",
     "theory": "core.theory",
 }
 _HOMES = {
+    "Partitioning": "models",
     "load_model": "checkpoints",
     "save_model": "checkpoints",
     "plan": "planning",

@@ -8,7 +8,7 @@ from etils import epath
 
 from specjax import cluster
 from specjax.errors import InputError
-from specjax.locations import Location, as_folder, is_remote, reading, write_atomically
+from specjax.locations import Location, as_folder, is_remote, reading, write_atomically, writing
 
 Json = dict[str, Any]
 
@@ -58,18 +58,18 @@ class RunFolder:
 
     def _make(self, folder: epath.Path) -> None:
         if not is_remote(folder):  # A bucket has no folders.
-            folder.mkdir(parents=True, exist_ok=True)
+            with writing(folder):
+                folder.mkdir(parents=True, exist_ok=True)
 
     def _claim(self) -> None:
         with reading(self.path):
             if self._holds_other_files():
                 raise InputError(f"{self.path} holds other files; give a new or empty folder")
-        try:
-            self._make(self.path)
-            if self._lock is not None:
-                self._lock.acquire()
-            self._record_run()
-        except filelock.Timeout as error:
-            raise InputError(f"another run is using {self.path}") from error
-        except OSError as error:
-            raise InputError(f"cannot write to {self.path}: {error.strerror or error}") from error
+        self._make(self.path)
+        with writing(self.path):
+            try:
+                if self._lock is not None:
+                    self._lock.acquire()
+            except filelock.Timeout as error:
+                raise InputError(f"another run is using {self.path}") from error
+        self._record_run()

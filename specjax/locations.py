@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import uuid
 from collections.abc import Iterator
 
 from etils import epath
@@ -45,15 +46,32 @@ def names_in(folder: epath.Path) -> list[str]:
 def write_atomically(path: epath.Path, content: str | bytes) -> None:
     """After a kill or a full disk, `path` holds the old content or the new, never a part."""
     data = content.encode() if isinstance(content, str) else content
-    if is_remote(path):
-        path.write_bytes(data)  # An object appears whole or not at all.
-        return
-    partial = path.with_name(f".{path.name}.partial")
-    with open(partial, "wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(partial, path)
+    with writing(path):
+        if is_remote(path):
+            path.write_bytes(data)  # An object appears whole or not at all.
+            return
+        partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")  # Runs may share a cache.
+        try:
+            with open(partial, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def writing(path: object) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:  # TensorStore's are ValueErrors, with a long tail.
+        reason = getattr(error, "strerror", None) or str(error).partition(" [")[0]
+        raise InputError(
+            f"cannot write {path} ({reason}); make room or allow it, and run this again"
+        ) from error
 
 
 @contextlib.contextmanager

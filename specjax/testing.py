@@ -27,6 +27,8 @@ from specjax.engine.packing import Shape
 from specjax.errors import InputError
 from specjax.models import SHAPES, Partitioning, Transformer
 
+__all__ = ["BrokenContractError", "Contract", "tiny_checkpoint"]
+
 FAMILIES = ("t5", "llama", "gpt2")
 VOCAB_SIZE = 4
 BATCH_SIZE = 128  # Every clause fills batches of one shape, so that they share a compiled loop.

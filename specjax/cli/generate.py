@@ -1,6 +1,7 @@
 """`specjax generate`"""
 
 import collections
+import logging
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,8 +14,10 @@ from specjax.cli import options, terminal
 from specjax.errors import InputError
 
 if TYPE_CHECKING:
-    from specjax.engine import Completion
+    from specjax.engine import Completion, Update
     from specjax.engine.encoding import Row
+
+logger = logging.getLogger(__name__)
 
 
 def generate(
@@ -38,6 +41,7 @@ def generate(
     from specjax.cli import tokens
     from specjax.engine.encoding import MAX_SAMPLES, samples_of
     from specjax.engine.request import check_whole
+    from specjax.engine.scheduler import Scheduler
 
     check_whole("num_samples", num_samples, 1, MAX_SAMPLES)
     requests = source.unread(decoding.settings(max_new_tokens))
@@ -56,26 +60,42 @@ def generate(
     streaming = cluster.size() == 1 and sys.stdout.isatty() and not (json or trace)
     if profile is not None:  # So that the trace has no compiling in it.
         collections.deque(engine.replace().updates(rows(), streaming), maxlen=0)
-    failed = False
-    with options.profiling(profile):
-        for update in engine.updates(rows(), streaming):
-            if not (json or trace):
-                print(terminal.printable(update.text), end="", flush=True)
-            if (completion := update.completion) is None:
-                continue
-            failed |= completion.finish_reason == "error"
-            if json:
-                sample = {"sample": update.index % num_samples} if num_samples > 1 else {}
-                terminal.print_json(_as_json(completion, logprobs, trace) | sample)
-                continue
-            if trace:
-                tokens.print_trace(engine, update.row, completion)
-            else:  # With no tokenizer, the ids are all there is to show.
-                print(*(completion.tokens if engine.tokenizer is None else ()), flush=True)
-            if logprobs:
-                tokens.print_logprobs(engine, update.row, completion)
+
+    def print_line(update: "Update") -> None:
+        assert update.completion is not None
+        sample = {"sample": update.index % num_samples} if num_samples > 1 else {}
+        terminal.print_json(_as_json(update.completion, logprobs, trace) | sample)
+
+    def print_text(update: "Update") -> None:
+        if not trace:
+            print(terminal.printable(update.text), end="", flush=True)
+        if (completion := update.completion) is None:
+            return
+        if trace:
+            tokens.print_trace(engine, update.row, completion)
+        else:  # With no tokenizer, the ids are all there is to show.
+            print(*(completion.tokens if engine.tokenizer is None else ()), flush=True)
+        if logprobs:
+            tokens.print_logprobs(engine, update.row, completion)
+
+    scheduler, failed = Scheduler(engine, rows(), streaming), False
+    try:
+        with options.profiling(profile):
+            for update in scheduler.updates():
+                (print_line if json else print_text)(update)
+                failed |= bool(update.completion and update.completion.finish_reason == "error")
+    except KeyboardInterrupt:
+        # Only a JSON line says which prompt it is for, so text cannot go after a gap.
+        for update in scheduler.out_of_turn():
+            (print_line if json else _note_finished)(update)
+        raise
     if failed:
         raise typer.Exit(1)
+
+
+def _note_finished(update: "Update") -> None:
+    assert update.completion is not None
+    logger.info("Prompt %r had ended: %s", update.row.id, update.text or update.completion.tokens)
 
 
 def _as_json(completion: "Completion", logprobs: bool, trace: bool) -> dict[str, Any]:

@@ -1,20 +1,17 @@
 """`specjax COMMAND`. Results go to standard output, and notes to standard error."""
 
-import logging
-import sys
-
 import typer
 
 from specjax import cluster
 from specjax.cli.bench import bench
 from specjax.cli.check import check
+from specjax.cli.ending import ending_plainly
 from specjax.cli.generate import generate
 from specjax.cli.options import expand_option_groups
 from specjax.cli.plan import plan
-from specjax.cli.terminal import NoteHandler, printable
+from specjax.cli.terminal import showing_notes
 from specjax.cli.train import train
 from specjax.cli.tune import tune
-from specjax.errors import InputError
 
 app = typer.Typer(
     help="Exact speculative decoding in JAX.",
@@ -28,16 +25,5 @@ for command in (generate, bench, check, tune, plan, train):
 
 
 def main(args: list[str] | None = None) -> None:
-    logger, handler = logging.getLogger("specjax"), NoteHandler()
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False  # Orbax gives the root logger a handler, which would repeat each note.
-    try:
-        with cluster.as_command():
-            app(args, prog_name="specjax")
-    except InputError as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
-    finally:
-        logger.removeHandler(handler)
-        logger.propagate = True
+    with showing_notes(), ending_plainly(), cluster.as_command():
+        app(args, prog_name="specjax")

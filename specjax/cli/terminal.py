@@ -1,11 +1,12 @@
 """Printing. Text from users and models is never read as markup or sent as control codes."""
 
+import contextlib
 import dataclasses
 import json
 import logging
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -21,10 +22,24 @@ def printable(text: str) -> str:
     return shown.encode(encoding, "backslashreplace").decode(encoding)
 
 
-class NoteHandler(logging.Handler):
+class _NoteHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "" if record.levelno <= logging.INFO else f"{record.levelname.title()}: "
         print(prefix + printable(record.getMessage()), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def showing_notes(detailed: str = "specjax") -> Iterator[None]:
+    """Warnings on standard error, and also the progress of the logger `detailed`."""
+    logger, handler = logging.getLogger("specjax"), _NoteHandler()
+    logger.addHandler(handler)
+    logging.getLogger(detailed).setLevel(logging.INFO)
+    logger.propagate = False  # Orbax gives the root logger a handler, which would repeat each note.
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
 
 
 def console() -> Console:

@@ -11,6 +11,8 @@ from specjax.core.sampling import draw
 from specjax.core.verifiers import verify_tokens
 from specjax.errors import InputError
 
+__all__ = ["Lenient", "Simulated"]
+
 
 @dataclasses.dataclass(frozen=True)
 class Lenient:

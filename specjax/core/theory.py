@@ -9,6 +9,18 @@ from numpy.typing import ArrayLike, NDArray
 
 from specjax.errors import InputError
 
+__all__ = [
+    "acceptance_rate",
+    "best_k",
+    "expected_tokens",
+    "guaranteed_speedup",
+    "lenient_acceptance_rate",
+    "operations_factor",
+    "oracle_tokens",
+    "round_cost",
+    "speedup",
+]
+
 Values = NDArray[np.float64]
 
 

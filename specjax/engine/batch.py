@@ -60,7 +60,7 @@ class Batch:
         """Gives the slots that have ended now, by their places."""
         fewest = len(self.running) if until_one_ends else 1
         self.state, report = self._programs.run(self.state, max_rounds, fewest)
-        log, finish, generated = jax.tree.map(np.array, report)
+        log, finish, generated = jax.tree.map(np.array, jax.block_until_ready(report))
         ended = {}
         for index, slot in enumerate(self.slots):
             if slot is None or slot.completion is not None:

@@ -10,7 +10,8 @@ from jax.sharding import Mesh
 
 from specjax import defaults
 from specjax.checkpoints import Checkpoint, Tokenizer, load_models, open_checkpoint
-from specjax.checkpoints.checkpoint import check_dtype, check_quantize, open_target
+from specjax.checkpoints.checkpoint import open_target
+from specjax.checkpoints.loading import check_dtype, check_quantize
 from specjax.checkpoints.tokenizers import first_difference, load_tokenizer
 from specjax.core import Verifier
 from specjax.core.loop import is_coupled

@@ -48,6 +48,11 @@ class Scheduler:
         while self._look_ahead():
             yield from self._one_batch()
 
+    def out_of_turn(self) -> list[Update]:
+        """The finished rows that wait for an earlier one, for a caller that is giving up."""
+        slots = enumerate(self._unreported, self._reported)
+        return [Update(i, s.completion.text, s.completion, s.row) for i, s in slots if s.completion]
+
     def _one_batch(self) -> Iterator[Update]:
         """Lasts until the rows run out, or call for another shape."""
         engine, shape = self._engine, self._wanted_shape()
@@ -124,13 +129,15 @@ class Scheduler:
             if slot.completion is None and not self._streaming:
                 return
             text = "" if slot.stream is None else slot.stream.release()
-            yield Update(self._reported, text, slot.completion, slot.row)
+            update = Update(self._reported, text, slot.completion, slot.row)
             if slot.completion is None:
+                yield update
                 return
             if slot.completion.finish_reason == "error":
                 logger.error("Prompt %r failed: the target's logits are not finite", slot.row.id)
             self._unreported.popleft()
             self._reported += 1
+            yield update
 
     def _take(self) -> Slot:
         row = self._waiting.popleft()

@@ -11,6 +11,8 @@ from specjax.engine.engine import Engine
 from specjax.engine.request import Request, Settings
 from specjax.errors import InputError
 
+__all__ = ["load", "predict_batch"]
+
 Params = Mapping[str, Any]
 
 

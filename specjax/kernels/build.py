@@ -1,5 +1,6 @@
 """Builds the native library on first use, for this processor and jaxlib, and loads it."""
 
+import atexit
 import ctypes
 import dataclasses
 import functools
@@ -10,6 +11,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import filelock
@@ -18,6 +20,7 @@ import jaxlib
 
 from specjax import machine
 from specjax.errors import InputError
+from specjax.locations import as_path, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -72,22 +75,32 @@ def build() -> Path:
     if _is_whole(library):
         return library
 
-    compiler = find_compiler()
-    library.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(library.with_suffix(".lock")):
-        if not _is_whole(library):  # Another process may have built it while this one waited.
-            logger.info("Building the native CPU kernels (once for this machine)")
-            partial = library.with_suffix(".partial")
-            inputs = ["-I", jax.ffi.include_dir(), str(SOURCES / "bindings.cc")]
-            result = subprocess.run(
-                [*compiler, *flags, *inputs, "-o", str(partial)], capture_output=True, text=True
-            )
-            if result.returncode != 0:
-                reason = result.stderr.strip()[-500:] or f"exit status {result.returncode}"
-                raise KernelUnavailableError(f"{compiler[0]} failed: {reason}")
-            library.with_suffix(".sha256").write_bytes(_checksum(partial))
-            partial.replace(library)
-    return library
+    command, built = [*find_compiler(), *flags], None
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(library.with_suffix(".lock")):
+            if not _is_whole(library):  # Another process may have built it while this one waited.
+                built = _compile(command)
+                write_atomically(as_path(library), built.read_bytes())
+                write_atomically(as_path(library.with_suffix(".sha256")), _checksum(built))
+        return library
+    except (OSError, InputError) as error:
+        logger.warning("The native kernels will not be kept (set SPECJAX_CACHE_DIR): %s", error)
+        return built or _compile(command)
+
+
+def _compile(command: list[str]) -> Path:
+    """To a file that lasts as long as the process."""
+    logger.info("Building the native CPU kernels (once for this machine)")
+    folder = tempfile.mkdtemp(prefix="specjax-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    inputs = ["-I", jax.ffi.include_dir(), str(SOURCES / "bindings.cc")]
+    built = Path(folder, "kernels.so")
+    result = subprocess.run([*command, *inputs, "-o", built], capture_output=True, text=True)
+    if result.returncode != 0:
+        reason = result.stderr.strip()[-500:] or f"exit status {result.returncode}"
+        raise KernelUnavailableError(f"{command[0]} failed: {reason}")
+    return built
 
 
 def _checksum(path: Path) -> bytes:

@@ -31,7 +31,7 @@ from specjax.drafters.auto import without_auto
 from specjax.engine import Engine
 from specjax.engine.encoding import Row
 from specjax.engine.packing import Shape
-from specjax.engine.programs import partitioning_of
+from specjax.engine.traced import partitioning_of
 
 BATCH_SIZE = 8  # The least; one row at a time would waste most of each read of the weights.
 TOP_P_SLACK = 0.02  # Rounding can move top-p's edge past a token, however far below the last it is.

@@ -11,8 +11,8 @@ import numpy as np
 
 from specjax import defaults
 from specjax.checkpoints import open_checkpoint
-from specjax.checkpoints.checkpoint import check_dtype, declare_model
 from specjax.checkpoints.fill import bytes_per_device
+from specjax.checkpoints.loading import check_dtype, declare_model
 from specjax.core import Verifier, theory
 from specjax.drafters import ChainDrafter
 from specjax.engine import Engine

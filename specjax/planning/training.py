@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from specjax.checkpoints.checkpoint import declare_model
 from specjax.checkpoints.fill import bytes_per_device
+from specjax.checkpoints.loading import declare_model
 from specjax.engine import Engine
 from specjax.engine.packing import shape_for
 from specjax.models import Config, Partitioning

@@ -8,7 +8,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from specjax import machine
-from specjax.checkpoints.checkpoint import declare_model
+from specjax.checkpoints.loading import declare_model
 from specjax.drafters import Borrowed, SharedIds
 from specjax.engine.meshes import partitionings
 from specjax.kernels.learning import learning_matmul

@@ -10,7 +10,7 @@ from flax import serialization
 
 from specjax import cluster
 from specjax.errors import InputError
-from specjax.locations import is_remote, write_atomically
+from specjax.locations import is_remote, write_atomically, writing
 
 FORMAT_VERSION = 1
 Arrays = dict[str, Any]  # NumPy's.
@@ -43,12 +43,7 @@ class DiskCache:
             raise InputError(f"cannot read {file} ({error}); delete it and run again") from error
 
     def _write(self, file: epath.Path, content: bytes) -> None:
-        try:
-            if not is_remote(file):
+        if not is_remote(file):
+            with writing(file.parent):
                 file.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(file, content)
-        except OSError as error:
-            raise InputError(
-                f"cannot write to the cache {file.parent} ({error.strerror}); make room and run "
-                "again, or name another cache, or none"
-            ) from error
+        write_atomically(file, content)

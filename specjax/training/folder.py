@@ -11,7 +11,7 @@ from specjax.checkpoints.checkpoint import UNFINISHED
 from specjax.checkpoints.saved import INDEX
 from specjax.errors import InputError
 from specjax.folders import Json, RunFolder, read_versioned, write_versioned
-from specjax.locations import Location, names_in, reading, write_atomically
+from specjax.locations import Location, names_in, reading, write_atomically, writing
 from specjax.training.curves import learning_curves
 from specjax.training.recipe import ADJUSTABLE
 from specjax.training.step import Learnt
@@ -92,11 +92,8 @@ class Folder(RunFolder):
             "learnt": ocp.args.StandardSave(learnt),
             "progress": ocp.args.JsonSave(dataclasses.asdict(progress)),
         }
-        try:
+        with writing(f"a checkpoint in {self.path}"):
             self._manager.save(progress.step, args=ocp.args.Composite(**parts))
-        except (OSError, ValueError) as error:
-            reason = str(error).partition(" [")[0]
-            raise InputError(f"cannot write a checkpoint in {self.path}: {reason}") from error
 
     @property
     def saved_step(self) -> int | None:

@@ -11,9 +11,10 @@ from jax.sharding import Mesh
 
 from specjax import machine
 from specjax.checkpoints import Checkpoint, load_model, open_checkpoint
-from specjax.checkpoints.checkpoint import check_dtype, declare_model, open_target
+from specjax.checkpoints.checkpoint import open_target
 from specjax.checkpoints.fill import bytes_per_device, checksum, runs_natively
 from specjax.checkpoints.fingerprint import fingerprint
+from specjax.checkpoints.loading import check_dtype, declare_model
 from specjax.checkpoints.saved import ByPath, write_network
 from specjax.engine import Engine, Request, Settings
 from specjax.engine.compile_cache import enable_compile_cache

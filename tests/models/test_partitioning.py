@@ -10,8 +10,8 @@ import pytest
 import specjax
 from specjax import Engine, InputError, load_model
 from specjax.checkpoints import ByteTokenizer
-from specjax.checkpoints.checkpoint import declare_model
 from specjax.checkpoints.fill import bytes_per_device, fill
+from specjax.checkpoints.loading import declare_model
 from specjax.checkpoints.random_weights import RandomWeights
 from specjax.core import Sampling, Tokens, distribution, verify_tokens
 from specjax.engine import programs

@@ -12,8 +12,8 @@ import pytest
 
 import specjax
 from specjax import Engine
-from specjax.checkpoints.checkpoint import declare_model
 from specjax.checkpoints.fill import bytes_per_device
+from specjax.checkpoints.loading import declare_model
 from specjax.drafters import ChainDrafter
 from specjax.engine.meshes import make_mesh, partitionings
 from specjax.engine.packing import Shape
