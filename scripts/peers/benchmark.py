@@ -4,6 +4,7 @@
 
 Every mode of every peer is first tried alone on the tuning prompts. Each peer's fastest, as it is
 and in int8, then takes turns with specjax on the others. The memory bandwidth is measured between.
+specjax also samples at temperature 1; its baseline is still greedy plain decoding, the faster one.
 """
 
 import contextlib
@@ -27,7 +28,7 @@ from scripts.peers.suites import SUITES
 from scripts.peers.workshop import Workshop
 from specjax import Engine, Request, Settings, machine
 from specjax.checkpoints.fill import weight_bytes
-from specjax.cli.terminal import NoteHandler, print_json
+from specjax.cli.terminal import print_json, showing_notes
 from specjax.intervals import bootstrap
 from specjax.kernels import describe_kernel
 from specjax.kernels.build import load_library
@@ -40,9 +41,8 @@ FORMAT_VERSION = 1
 TUNING_TOKENS = 48
 PREFILL_TOKENS, PREFILL_REPEATS = 512, 3
 REST_SECONDS = 0.2  # An engine's threads spin for a while after its work.
-PLAIN, TUNED, INT8 = (
-    f"specjax, {x}" for x in ("bfloat16, plain", "bfloat16, tuned", "int8, tuned")
-)
+PLAIN, TUNED = "specjax, bfloat16, plain", "specjax, bfloat16, tuned"
+SAMPLED, INT8 = f"{TUNED} at temperature 1", "specjax, int8, tuned"
 Answers = dict[str, list[Answer]]
 
 
@@ -68,15 +68,18 @@ def main(
     modes = [mode for name in names for mode in peers.modes(name) if int8 or not mode.quantized]
 
     requests = chosen.draw(tuning + count, data_dir)
-    trial = [request.replace(max_new_tokens=TUNING_TOKENS) for request in requests[:tuning]]
     engines, choices = {}, {}
-    for name, quantize in [(TUNED, "none"), (INT8, "int8")][: 1 + int8]:
+    for name in [TUNED, SAMPLED, *[INT8] * int8]:
+        settings = {"max_new_tokens": TUNING_TOKENS, "temperature": float(name == SAMPLED)}
+        trial = [request.replace(**settings) for request in requests[:tuning]]
+        quantize = "int8" if name == INT8 else "none"
         tuned = specjax.tune(chosen.target, [chosen.draft], trial, quantize=quantize)
         engines[name] = specjax.load(chosen.target, **tuned.settings)
         choices[name] = tuned.args
+        logger.info("%s: %s", name, " ".join(tuned.args))
     engines = {PLAIN: engines[TUNED].replace(drafter=None), **engines}
     prompts = [row.prompt for row in engines[PLAIN].encode(requests)]
-    ours = {name: _ours(engine) for name, engine in engines.items()}
+    ours = {name: _ours(engine, float(name == SAMPLED)) for name, engine in engines.items()}
     trials, prefill = _try_alone(modes, prompts[:tuning], ours[PLAIN])
 
     meter, bandwidths = BandwidthMeter(), []
@@ -85,10 +88,11 @@ def main(
         _in_turns(sides, prompts[:1], 4)  # Warms them up.
         answers: Answers = {name: [] for name in sides}
         for turn, prompt in enumerate(prompts[tuning:]):
-            logger.info("Prompt %d of %d", turn + 1, count)
             for name, own in _in_turns(sides, [prompt], max_new_tokens, turn).items():
                 answers[name] += own
             bandwidths.append(meter.measure())
+            so_far = ", ".join(f"{_ms_per_token(own):.1f}" for own in answers.values())
+            logger.info("Prompt %d of %d; ms per token so far: %s", turn + 1, count, so_far)
     print_json(
         {
             "format_version": FORMAT_VERSION,
@@ -104,12 +108,13 @@ def main(
     )
 
 
-def _ours(engine: Engine) -> Ask:
+def _ours(engine: Engine, temperature: float) -> Ask:
     """No prefix is reused, here or by a peer."""
-    warmed = set()
+    warmed, seeds = set(), itertools.count()
 
     def ask(prompt: list[int], limit: int) -> Answer:
-        rows = engine.encode([Request(prompt, Settings(max_new_tokens=limit))])
+        settings = Settings(max_new_tokens=limit, temperature=temperature, seed=next(seeds))
+        rows = engine.encode([Request(prompt, settings)])
         if (shape := engine.shape_of(rows)) not in warmed:
             engine.warm_up(rows)
             warmed.add(shape)
@@ -209,6 +214,5 @@ def _bandwidth(engine: Engine, plain: Sequence[Answer], measured: list[float]) -
 
 
 def run() -> None:
-    logging.getLogger("specjax").addHandler(NoteHandler())
-    logging.getLogger("specjax").setLevel(logging.INFO)
-    typer.run(main)
+    with showing_notes():
+        typer.run(main)

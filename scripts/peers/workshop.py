@@ -88,5 +88,6 @@ class Workshop:
 
 
 def downloaded(model: str) -> Path:
-    hub.locate(model, hub.SMALL_FILES)
-    return hub.locate(model, hub.WEIGHT_FILES)
+    folder = hub.locate(model, hub.SMALL_FILES)
+    hub.weight_files(model, folder)
+    return folder
