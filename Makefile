@@ -6,7 +6,7 @@ OFFLINE := $(BIN)/python tests/offline.py
 IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 TPU_TESTS := tests/planning/test_tpu_compiler.py
 
-.PHONY: demo test test-thorough test-slow test-scaling test-tpu-compiler test-full-size test-seqio lint install
+.PHONY: demo test test-thorough test-slow test-scaling test-tpu-compiler test-full-size test-seqio test-installation lint install
 
 demo: install
 	$(BIN)/specjax generate --target google-t5/t5-large --draft google-t5/t5-small --trace \
@@ -34,10 +34,14 @@ test-full-size: $(VENV)/.gcs $(VENV)/.tpu
 test-seqio: $(VENV)/.seqio
 	$(OFFLINE) $(BIN)/pytest -q -m seqio
 
+test-installation: install
+	$(BIN)/pytest -q -m installation
+
 lint: $(VENV)/.experiments
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 install: $(VENV)/.installed
 

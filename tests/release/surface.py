@@ -1,0 +1,100 @@
+"""All that a release offers to programs, a line each.
+
+python -m tests.release.surface > tests/release/surface.txt
+"""
+
+import dataclasses
+import enum
+import importlib
+import inspect
+from pathlib import Path
+
+import typer
+
+import specjax
+from specjax.cli.main import app
+
+ROOT = Path(__file__).parents[2]
+MODULES = ("core", "core.lossy", "drafters", "tasks", "theory", "t5x", "testing")
+ENGINE = ("generate", "stream", "complete", "sample", "replace", "save")
+REPORTS = {
+    "measure": ("BenchReport", "CheckReport", "TuneReport"),
+    "measure.comparison": ("Side",),
+    "measure.exactness": ("GreedyResult", "SamplingResult"),
+    "measure.tuning": ("Candidate",),
+    "planning.report": ("Plan", "Estimates"),
+    "training.folder": ("Trained",),
+}
+
+
+def _signature(function):
+    def bare(parameter):
+        plain = isinstance(parameter.default, str | int | float | tuple | None)
+        default = parameter.default if plain or parameter.default is parameter.empty else ...
+        return parameter.replace(annotation=parameter.empty, default=default)
+
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([bare(one) for one in parameters if one.name != "self"]))
+
+
+def _described(name, value):
+    if not callable(value):
+        yield name
+    elif inspect.isclass(value) and issubclass(value, enum.Enum):
+        yield from (f"{name}.{member.name} = {member.value}" for member in value)
+    elif inspect.isclass(value):
+        yield name + (_signature(value) if dataclasses.is_dataclass(value) else "")
+        own = [member for member in vars(value) if not member.startswith("_")]
+        for member in ENGINE if value is specjax.Engine else sorted(own):
+            if isinstance(found := getattr(value, member), property):
+                yield f"{name}.{member}"
+            elif inspect.isroutine(found) and found.__module__.startswith("specjax"):
+                yield f"{name}.{member}{_signature(found)}"
+    else:
+        yield name + _signature(value)
+
+
+def _library():
+    for prefix, module in {"": specjax, **{f"{n}.": _module(n) for n in MODULES}}.items():
+        for name in module.__all__:
+            if not inspect.ismodule(value := getattr(module, name)):
+                yield from _described(f"specjax.{prefix}{name}", value)
+    yield from _described("specjax.cluster.join", specjax.cluster.join)
+    yield f"the recipe of specjax.train{_signature(_module('training').Recipe)}"
+    for module, names in REPORTS.items():
+        for name in names:
+            fields = dataclasses.fields(getattr(_module(module), name))
+            yield f"the report {name}: {' '.join(field.name for field in fields)}"
+
+
+def _module(name):
+    if name in specjax.__all__:
+        return getattr(specjax, name)
+    return importlib.import_module(f"specjax.{name}")
+
+
+def _commands():
+    for name, command in typer.main.get_command(app).commands.items():
+        for one in command.params:
+            yield f"specjax {name} {one.opts[0]}" + ("" if one.required else f" = {one.default}")
+
+
+def _configs():
+    from configs import common
+
+    task = common.task("any")
+    parts = [common.experiment("any", "cpu", {}), common.study("any", {}, task), task]
+    parts += [common.draft("any"), common.training("any", task)]
+    for name, part in zip(("config", "study", "task", "draft", "training"), parts, strict=True):
+        yield f"the fields of a {name}: {' '.join(part)}"
+    for file in sorted(ROOT.glob("configs/*.py")):
+        if "def get_config" in file.read_text():
+            yield f"configs/{file.name}"
+
+
+def surface():
+    return [*_library(), *_commands(), *_configs()]
+
+
+if __name__ == "__main__":
+    print(*surface(), sep="\n")

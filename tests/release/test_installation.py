@@ -1,0 +1,100 @@
+"""As a user installs it: with no extras, in a new environment, and run from another folder."""
+
+import json
+import os
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.installation
+ROOT = Path(__file__).parents[2]
+PAIR = ["--target=random:t5-tiny", "--draft=random:t5-tiny:1", "--max-new-tokens=6", "--json"]
+GENERATE = ["generate", *PAIR, "Hello"]
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built from the sdist, which lies beside it."""
+    folder = tmp_path_factory.mktemp("dist")
+    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True)
+    return next(folder.glob("*-py3-none-any.whl"))
+
+
+class User:
+    def __init__(self, folder, source):
+        self.folder, self.cache, self.bin = folder, folder / "cache", folder / "venv/bin"
+        subprocess.run([sys.executable, "-m", "venv", self.bin.parent], check=True)
+        subprocess.run([self.bin / "pip", "install", "-q", "--no-compile", source], check=True)
+
+    def start(self, *arguments, **variables):
+        kept = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        environment = kept | {"SPECJAX_CACHE_DIR": str(self.cache)} | variables
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        command = [self.bin / "specjax", *arguments]
+        return subprocess.Popen(command, cwd=self.folder, env=environment, **pipes)
+
+    def run(self, *arguments, **variables):
+        return result_of(self.start(*arguments, **variables))
+
+
+def result_of(process):
+    printed, notes = process.communicate()
+    assert process.returncode == 0, notes
+    assert "Traceback" not in notes
+    return json.loads(printed), notes
+
+
+def runs_every_command(user, **variables):
+    (user.folder / "prompts.txt").write_text("".join(f"line {index}\n" for index in range(10)))
+    train = ["train", *PAIR, "--input=prompts.txt", "--output=draft", "--steps=2"]
+    assert user.run(*train, **variables)[0]["steps"] == 2
+    pair = [*PAIR, "--draft=draft", "--k=2", "--batch-size=8"]
+    assert user.run("bench", *pair, **variables)[0]["identical"] == 1
+    assert user.run("check", *pair, "--sampled-tokens=200", **variables)[0]["passed"]
+
+
+def test_the_wheel_and_sdist_hold_what_they_need(wheel):
+    sources = [file for file in ROOT.glob("specjax/**/*.*") if file.suffix != ".pyc"]
+    needed = {file.relative_to(ROOT).as_posix() for file in sources}
+    assert {"specjax/py.typed", "specjax/kernels/native/bindings.cc"} <= needed
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name for name in names if ".dist-info/" not in name} == needed
+    assert any(name.endswith("licenses/LICENSE") for name in names)
+    with tarfile.open(next(wheel.parent.glob("*.tar.gz"))) as sdist:
+        names = {name.partition("/")[2] for name in sdist.getnames()}
+    assert needed | {"README.md", "Makefile", "configs/sweep.py", "tests/conftest.py"} <= names
+
+
+def test_from_the_wheel_whatever_becomes_of_the_cache(wheel, tmp_path):
+    user = User(tmp_path, wheel)
+    at_once = [user.start(*GENERATE) for _ in range(2)]
+    (first, notes), (second, more_notes) = map(result_of, at_once)
+    assert first["tokens"] == second["tokens"]
+    assert (notes + more_notes).count("Building the native") == 1
+    runs_every_command(user)
+
+    for file in user.cache.rglob("*.*"), user.cache.rglob("*-cache"):
+        for one in filter(Path.is_file, file):
+            one.write_bytes(one.read_bytes()[: one.stat().st_size // 2])
+    mended, notes = user.run(*GENERATE)
+    assert mended["tokens"] == first["tokens"]
+    assert "Warning" not in notes
+    assert user.run(*GENERATE)[1] == ""
+
+    refused = user.start("generate", "--target=gs://bucket/model", "Hello")
+    assert "pip install '.[gcs]'" in refused.communicate()[1]
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a clone")
+def test_from_a_git_url_with_no_compiler_and_nowhere_to_cache(tmp_path):
+    user = User(tmp_path, f"git+{ROOT.as_uri()}")
+    user.cache.touch()  # Not even root can write below a file.
+    done, notes = user.run(*GENERATE, PATH=str(user.bin), CXX="")
+    assert len(done["tokens"]) == 6
+    assert "no C++ compiler was found" in notes
+    assert "will not be kept" in notes
+    runs_every_command(user, PATH=str(user.bin), CXX="")

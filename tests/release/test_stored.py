@@ -1,0 +1,61 @@
+"""What each release has stored must open whole. The files in tests/data/stored never change."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from specjax import Engine
+from tests.release import stored
+
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.thorough
+
+
+@pytest.fixture(params=sorted(ROOT.glob("tests/data/stored/*/")), ids=lambda path: path.name)
+def expected(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
+    return json.loads(Path("expected.json").read_text())
+
+
+@pytest.mark.parametrize("method", stored.TRAINED)
+def test_saved_models_and_trained_drafts_decode_as_they_did(expected, method):
+    assert stored.decoded(method) == expected[method]
+    assert stored.train(stored.TRAINED[method], method, method=method).steps == 8
+
+
+def test_an_unfinished_training_goes_on_from_its_checkpoint_and_cache(
+    expected, monkeypatch, caplog
+):
+    caplog.set_level("INFO", "specjax")
+    monkeypatch.setattr(Engine, "begin", lambda *_: pytest.fail("the cache was not used"))
+    done = stored.train("gpt2", "unfinished")
+    assert "Going on from step 4" in caplog.text
+    assert done.metrics[-1]["held_out_loss"] == pytest.approx(expected["loss"], rel=1e-3)
+
+
+@pytest.mark.usefixtures("expected")
+def test_a_work_folder_goes_on_from_its_cells():
+    pytest.importorskip("ml_collections")
+    from configs.leviathan_alpha import get_config
+    from experiments import runner
+    from experiments.results import Summary
+
+    config, before = get_config("tiny"), Summary.load("work")
+    shutil.copytree(config.data_dir, "data")
+    config.data_dir, config.only = "data", "alpha-t0"
+    after = runner.run(config, "work")
+    assert (after.plain, after.provenance[0]) == (before.plain, before.provenance[0])
+    assert after.cells_missing == before.cells_missing - 1
+
+
+def test_every_committed_result_opens_and_gives_its_tables():
+    pytest.importorskip("ml_collections")
+    from experiments import tables
+    from experiments.results import Summary
+
+    folders = list(ROOT.glob("experiments/results/*/"))
+    assert folders
+    for folder in folders:
+        assert tables.markdown(Summary.load(folder)) == (folder / "results.md").read_text(), folder
