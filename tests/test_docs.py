@@ -1,25 +1,91 @@
 import os
+import functools
+import importlib
+import json
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from specjax.cli.main import main
+
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "tests/README.md", *sorted(ROOT.glob("docs/*.md"))]
+SHRUNK = {
+    r"google-t5/t5-large|gs://\S+/t5_base": "random:t5-tiny",
+    r"google-t5/t5-(small|base)|gs://\S+/t5_small": "random:t5-tiny:1",
+    r"--tokenizer gs://\S+": "",
+    r"HuggingFaceTB/\S+": "random:llama-tiny",
+    "--minutes 30": "--steps 2",
+    "v4:2x2x4": "h100:4",
+}
 
 
-@pytest.mark.slow
-def test_the_api_examples_run():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
-    assert len(blocks) == 2
-    exec("\n".join(blocks), {"__name__": __name__})
+def shrunk(text):
+    """An example with tiny models for its real ones, so that it runs offline."""
+    return functools.reduce(lambda text, change: re.sub(*change, text), SHRUNK.items(), text)
+
+
+def python_in(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def commands_in(page, program):
+    text = (ROOT / page).read_text().replace("\\\n", "")
+    return re.findall(rf"^    {program} (.*)", text, re.MULTILINE)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_python_examples_run(page, capsys):
+    exec(shrunk("\n".join(python_in(page))), {"__name__": __name__})
+    assert capsys.readouterr().out
+
+
+@pytest.mark.thorough
+def test_the_task_example_runs(capsys):
+    pytest.importorskip("sacrebleu")
+    from configs.leviathan_ende import get_config
+
+    offline = f"count=2, data_dir={str(get_config('tiny').data_dir)!r}"
+    exec(shrunk(python_in("docs/tasks.md")[0]).replace("count=200", offline), {})
+    assert "bleu" in capsys.readouterr().out
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("page", ["README.md", "docs/cli.md", "docs/models.md", "docs/training.md"])
+def test_the_commands_run(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    rows = [json.dumps({"prompt": f"line {index}"}) for index in range(10)]
+    Path("prompts.jsonl").write_text("\n".join(rows))
+    commands = commands_in(page, "specjax")
+    assert commands
+    for command in commands:
+        with pytest.raises(SystemExit) as stopped:
+            main([*shlex.split(shrunk(command), comments=True), "--max-new-tokens=8"])
+        assert stopped.value.code == 0, command
+        assert capsys.readouterr().out
+
+
+def test_the_experiments_name_configs_and_fields_that_exist():
+    pytest.importorskip("ml_collections")
+    launchers = r"(?:python -m experiments\.run|scripts/launch_\w+ run)"
+    commands = [command for page in PAGES for command in commands_in(page, launchers)]
+    assert len(commands) > 10
+    for command in commands:
+        name, preset = re.search(r"--config configs/(\w+)\.py:(\w+)", command).groups()
+        config = importlib.import_module(f"configs.{name}").get_config(preset)
+        for field in re.findall(r"--config\.([\w.]+)=", command):
+            assert config[field] is not None
 
 
 @pytest.mark.thorough
 def test_the_example_drafter_keeps_the_contract_and_runs_by_name(tmp_path):
     page = (ROOT / "docs/methods.md").read_text()
-    module, contract = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    module, contract = python_in("docs/methods.md")
     (tmp_path / "favourite.py").write_text(module)
     (tmp_path / "contract.py").write_text(f"from favourite import make\n{contract}")
     commands = [
@@ -44,6 +110,13 @@ def test_the_example_drafter_keeps_the_contract_and_runs_by_name(tmp_path):
 
 
 def test_relative_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in PAGES:
         for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
             assert (page.parent / link).exists(), f"{page.name}: {link}"
+
+
+def test_each_trap_has_a_test():
+    rows = re.findall(r"^\| .* \| `(\S+)` \| `(\w+)` \|$", PAGES[1].read_text(), re.MULTILINE)
+    assert len(rows) == 38
+    for file, name in rows:
+        assert f"def test_{name}(" in (ROOT / "tests" / file).read_text(), name

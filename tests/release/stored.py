@@ -54,6 +54,8 @@ def write():
     workdir.save(Path("expected.json"), {"loss": loss} | {one: decoded(one) for one in TRAINED})
     for spare in [*Path().rglob("*.png"), *Path().rglob(".lock")]:
         spare.unlink()
+    for marker in Path().rglob("commit_success.txt"):  # Orbax notes the whole path in it.
+        marker.write_text("")
 
 
 if __name__ == "__main__":
