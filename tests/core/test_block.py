@@ -59,6 +59,17 @@ def test_it_never_accepts_less_than_the_token_rule(seed, k, spread):
     assert block == pytest.approx(token, abs=1e-5) if k == 1 else block >= token - 1e-5
 
 
+def test_the_residual_is_weighted_by_the_prefix():
+    """With w = 1/2, it is max(w p - q, 0) = [0.25, 0, 0]; the token rule's has mass on 1 too."""
+    p = jnp.array([[0.25, 0.75, 0], [0.7, 0.3, 0], [1, 0, 0]])
+    draft = Draft(jnp.array([0, 2]), jnp.array([[0.5, 0.5, 0], [0.1, 0.2, 0.7]]), 2)
+    keys = jax.random.split(jax.random.key(0), 500)
+    verdict = jax.jit(jax.vmap(verify_block, (0, None, None)))(keys, draft, p)
+    kept_one = np.asarray(verdict.num_accepted) == 1
+    assert kept_one.mean() == pytest.approx(1 / 3, abs=0.06)
+    assert set(np.asarray(verdict.token)[kept_one]) == {0}
+
+
 @pytest.mark.parametrize("q", [[0, 0.5, 0.5], [np.nan] * 3, [1e-42, 0.5, 0.5]])
 def test_an_impossible_token_is_never_kept_whatever_q_says(q):
     p = jnp.array([[0, 0.5, 0.5]] * 3)

@@ -18,7 +18,8 @@ def test_a_seed_gives_plain_decodings_text_with_any_draft_and_k():
     target, settings = random_toy(0), {"temperature": 0.9, "top_p": 0.95, "presence_penalty": 0.3}
     plain = outputs(decode(target, None, PROMPTS, 16, **settings))
     assert len(set(map(tuple, plain))) == len(PROMPTS)
-    for drafter in (None, drafting(random_toy(1), 1), drafting(random_toy(2), 4)):
+    tree = DynamicTreeDrafter(drafting(random_toy(1), 1).predictor, 4, 2)
+    for drafter in (None, tree, drafting(random_toy(1), 1), drafting(random_toy(2), 4)):
         state = decode(target, drafter, PROMPTS, 16, verifier=verify_gumbel, **settings)
         assert outputs(state) == plain
     assert outputs(decode(target, drafter, PROMPTS, 16, **settings)) != plain

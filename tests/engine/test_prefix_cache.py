@@ -26,6 +26,7 @@ def test_a_header_and_an_earlier_turn_are_reused_and_change_nothing():
     next_turn = [*HEADER, 1, 2, *first.tokens, *range(100, 130)]  # In a longer bucket.
     for prompt, reused in [
         ([*HEADER, 3], 40),
+        ([*HEADER, 4, 5, 6], 40),  # The kept text goes on otherwise.
         (next_turn, 52),
         (HEADER[:20], 20),
         ([9, *HEADER], 0),
