@@ -12,21 +12,23 @@ from tests.contract.methods import METHODS
 from tests.toys import P, Q, constant, decode, drafting, outputs, random_toy
 
 PROMPTS = [[1, 2], [0], [2, 2, 1, 0]] * 8
+OTHER_METHODS = ("dynamic-tree", "recycle", "lookup+model", "skip")
 
 
 def test_a_seed_gives_plain_decodings_text_with_any_draft_and_k():
     target, settings = random_toy(0), {"temperature": 0.9, "top_p": 0.95, "presence_penalty": 0.3}
     plain = outputs(decode(target, None, PROMPTS, 16, **settings))
     assert len(set(map(tuple, plain))) == len(PROMPTS)
-    tree = DynamicTreeDrafter(drafting(random_toy(1), 1).predictor, 4, 2)
-    for drafter in (None, tree, drafting(random_toy(1), 1), drafting(random_toy(2), 4)):
+    for drafter in (None, drafting(random_toy(1), 1), drafting(random_toy(2), 4)):
         state = decode(target, drafter, PROMPTS, 16, verifier=verify_gumbel, **settings)
         assert outputs(state) == plain
     assert outputs(decode(target, drafter, PROMPTS, 16, **settings)) != plain
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["fixed-tree", "dynamic-tree", "recycle", "lookup+model", "skip"])
+@pytest.mark.parametrize(
+    "name",
+    ["fixed-tree", *(pytest.param(name, marks=pytest.mark.thorough) for name in OTHER_METHODS)],
+)
 def test_so_it_does_with_trees_and_with_no_model(name):
     target = tiny_target("llama")
     drafter = METHODS[name][0](target)
