@@ -4,7 +4,6 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OFFLINE := $(BIN)/python tests/offline.py
 IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
-TPU_TESTS := tests/planning/test_tpu_compiler.py
 
 .PHONY: demo test test-thorough test-slow test-scaling test-tpu-compiler test-full-size test-seqio test-installation lint install
 
@@ -23,10 +22,10 @@ test-slow: $(VENV)/.experiments
 	$(BIN)/pytest -q -m slow
 
 test-scaling: $(VENV)/.gcs
-	$(OFFLINE) $(BIN)/pytest -q -m 'scaling and not full_size' --ignore $(TPU_TESTS)
+	$(OFFLINE) $(BIN)/pytest -q -m 'scaling and not full_size'
 
 test-tpu-compiler: $(VENV)/.tpu
-	$(OFFLINE) $(BIN)/pytest -q -m 'scaling and not full_size' $(TPU_TESTS)
+	$(OFFLINE) $(BIN)/pytest -q -m 'tpu_compiler and not full_size'
 
 test-full-size: $(VENV)/.gcs $(VENV)/.tpu
 	$(OFFLINE) $(BIN)/pytest -q -m full_size

@@ -25,7 +25,7 @@ UNOPTIMISED = (
 
 def pytest_configure(config):
     jax.config.update("jax_num_cpu_devices", 8)
-    if config.option.markexpr.startswith(("not slow", "thorough")):
+    if config.option.markexpr.startswith(("not slow", "thorough", "scaling", "installation")):
         # Tiny models spend their time compiling. The slow tests run optimised code.
         os.environ.setdefault("XLA_FLAGS", UNOPTIMISED)
 

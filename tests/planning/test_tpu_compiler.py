@@ -21,7 +21,7 @@ from specjax.models import SHAPES
 from specjax.planning import compiled
 from specjax.planning.hardware import Topology
 
-pytestmark = pytest.mark.scaling
+pytestmark = pytest.mark.tpu_compiler
 full_size = pytest.mark.full_size
 K = 4
 HOST_CALLS = {"infeed", "outfeed", "send", "recv"}
