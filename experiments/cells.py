@@ -9,7 +9,8 @@ import numpy as np
 from experiments.materials import Materials
 from experiments.plan import NGRAM_ORDERS, Cell, ks_of, model_of, scored_k
 from experiments.workdir import Json
-from specjax import Completion, Engine, InputError
+from specjax import Completion, Engine
+from specjax.engine.completion import all_sound
 from specjax.intervals import bootstrap
 from specjax.measure.comparison import Run, compare
 from specjax.measure.replay import overlaps
@@ -139,8 +140,7 @@ def _score(
     outputs: list[Json] = [{}] * len(rows)
     for update in engine.updates([rows[index] for index in order], streaming=False):
         assert update.completion is not None
-        if update.completion.finish_reason == "error":
-            raise InputError(f"the target's logits are not finite for {update.completion.id!r}")
+        all_sound([update.completion])
         outputs[order[update.index]] = _output(update.completion)
         progress(1 / len(rows))
     scores = materials.task(study.scored).score([output["text"] for output in outputs])

@@ -9,17 +9,19 @@ from experiments.models import Models
 from experiments.plan import NGRAM_ORDERS, model_of, settings_of
 from experiments.tasks import load_configured_task, requests_of
 from experiments.trainings import Open
-from specjax import Engine, InputError
+from specjax import Engine, InputError, Partitioning
+from specjax.checkpoints.loading import declare_model
 from specjax.engine.batch import rounds_per_call
 from specjax.engine.encoding import Row
 from specjax.engine.loading import require_same_tokenizer, tokenizer_for
+from specjax.extras import require
 from specjax.tasks import Example, Task
 
 
 class Materials:
     def __init__(self, config: ConfigDict, study: ConfigDict, opened: Open) -> None:
         self.config, self.study = config, study
-        # Cheap, and finds a wrong name or too large a count before any cell is run.
+        # Cheap, and finds a wrong name, too large a count or a bad row before any cell is run.
         self._task = functools.cache(functools.partial(load_configured_task, config, study.task))
         self._measured = max(study.timed, study.scored)
         warm_up = max((draft.warm_up for draft in study.drafts.values()), default=0)
@@ -33,11 +35,17 @@ class Materials:
             ):
                 if name and name not in NGRAM_ORDERS:
                     require_same_tokenizer(target, self.models.checkpoints[name])
-        self.models.tokenizer = task.tokenizer or tokenizer_for(target, study.tokenizer or None)
-        if self.models.tokenizer is None:
+        text = task.tokenizer or tokenizer_for(target, study.tokenizer or None)
+        self.models.tokenizer = text
+        if text is None:
             raise InputError(
                 f"{study.target} has no tokenizer; name one in the study's `tokenizer`"
             )
+        weightless = declare_model(target.config, config.dtype, Partitioning())
+        requests = requests_of(task, study.task, settings_of(config, study, 0.0), text)
+        Engine(weightless, tokenizer=text).encode(requests)
+        for module in ("sacrebleu", "rouge_score") if study.scored else ():
+            require(module, "experiments")
 
     def ngram_examples(self) -> Sequence[Example]:
         return self._task(self.config.ngram_examples, "train").examples

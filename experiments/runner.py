@@ -16,7 +16,7 @@ from experiments.plots import PLOTS
 from experiments.progress import showing_progress
 from experiments.provenance import provenance
 from experiments.results import Summary
-from experiments.trainings import opening_in, outlining, run_training
+from experiments.trainings import opening_in, outlining, run_training, task_of
 from experiments.workdir import Json, Workdir, load, save
 from specjax import cluster
 from specjax.checkpoints.fill import runs_natively
@@ -41,6 +41,8 @@ def run(config: ConfigDict, folder: Location) -> Summary:
         names = dict.fromkeys(cell.study for cell in waiting)
         for name in names if to_train else ():  # Finds a study's faults before hours of training.
             Materials(config, config.studies[name], outlining(config))
+        for cell in to_train[1:]:
+            task_of(config, cell.study)
         for cell in to_train:
             _train(cell, config, work, commit)
             gc.collect()

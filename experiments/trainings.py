@@ -12,6 +12,7 @@ from experiments.workdir import Json
 from specjax import Settings, training
 from specjax.checkpoints import Checkpoint, open_checkpoint
 from specjax.engine.loading import tokenizer_for
+from specjax.tasks import Task
 from specjax.training.starts import starting_point
 
 Open = Callable[[str], Checkpoint]
@@ -46,12 +47,17 @@ def outlining(config: ConfigDict, open_shape: Open | None = None) -> Open:
     return opened
 
 
+def task_of(config: ConfigDict, name: str) -> Task:
+    entry = config.trainings[name]
+    return load_configured_task(config, entry.task, entry.examples or None, entry.task.split)
+
+
 def run_training(config: ConfigDict, name: str, folder: epath.Path) -> tuple[Json, dict]:
     """The cell's result, and the checkpoints that it started from."""
     entry, opened = config.trainings[name], opening_in(folder)
     checkpoints = {model: opened(model) for model in (entry.target, entry.draft) if model}
     target = checkpoints[entry.target]
-    task = load_configured_task(config, entry.task, entry.examples or None, entry.task.split)
+    task = task_of(config, name)
     settings = Settings(
         temperature=entry.temperature, max_new_tokens=entry.max_new_tokens, seed=config.seed
     )

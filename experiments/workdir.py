@@ -7,8 +7,9 @@ from typing import Any
 from etils import epath
 
 from specjax import InputError
-from specjax.folders import Json, RunFolder, read_versioned, write_versioned
+from specjax.folders import RunFolder
 from specjax.locations import Location, names_in
+from specjax.versioned import Json, read_versioned, write_versioned
 
 FORMAT_VERSION = 1
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from specjax.errors import InputError
+from specjax.escapes import printable
 
 HEARTBEAT_SECONDS = 30  # After a host has been silent for this long, the others end with an error.
 GRACE_SECONDS = 3
@@ -145,11 +146,12 @@ def as_command() -> Iterator[None]:
             with contextlib.redirect_stdout(results):
                 yield
         except (Exception, KeyboardInterrupt) as error:
-            if bad_input := isinstance(error, InputError):
-                print(f"Error: {error}", file=sys.stderr)
+            if (bad_input := isinstance(error, InputError)) or isinstance(error, OSError):
+                print(f"Error: {printable(str(error))}", file=sys.stderr)
             else:
                 traceback.print_exc()
-            results.flush()
+            with contextlib.suppress(OSError):
+                results.flush()
             sys.stderr.flush()
             if bad_input:  # The others are likely to find it too, and abort if process 0 has gone.
                 time.sleep(GRACE_SECONDS * (sys.modules["jax"].process_index() == 0))

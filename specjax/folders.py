@@ -1,29 +1,13 @@
-"""What the folders of long runs share: one run at a time, and JSON files that carry a version."""
+"""The folder of a long run, which one run at a time may use."""
 
-import json
-from typing import Any, Self
+from typing import Self
 
 import filelock
 from etils import epath
 
 from specjax import cluster
 from specjax.errors import InputError
-from specjax.locations import Location, as_folder, is_remote, reading, write_atomically, writing
-
-Json = dict[str, Any]
-
-
-def write_versioned(path: epath.Path, content: Json, version: int) -> None:
-    write_atomically(path, json.dumps({"format_version": version, **content}, indent=1) + "\n")
-
-
-def read_versioned(path: epath.Path, version: int) -> Json:
-    with reading(path):
-        content = json.loads(path.read_bytes())
-    found = content.pop("format_version", None) if isinstance(content, dict) else None
-    if found != version:
-        raise InputError(f"{path} has format version {found}; this specjax reads {version}")
-    return content
+from specjax.locations import Location, as_folder, is_remote, reading, writing
 
 
 class RunFolder:

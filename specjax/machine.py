@@ -36,7 +36,7 @@ def cache_dir() -> Path:
     root = os.environ.get("SPECJAX_CACHE_DIR") or platformdirs.user_cache_dir("specjax")
     features = [_processor().get(name) for name in ("model name", "model", "flags", "Features")]
     digest = hashlib.sha256(repr(features).encode()).hexdigest()[:12]
-    return Path(root).expanduser() / f"{platform.machine()}-{digest}"
+    return Path(os.path.expanduser(root)) / f"{platform.machine()}-{digest}"
 
 
 def usable_cores() -> int:

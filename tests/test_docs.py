@@ -1,7 +1,7 @@
-import os
 import functools
 import importlib
 import json
+import os
 import re
 import shlex
 import subprocess

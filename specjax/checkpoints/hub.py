@@ -30,7 +30,7 @@ SMALL_FILES = [
 
 def locate(name: str, files: list[str], revision: str | None = None) -> Path:
     """The folder `name`, or the hub cache's folder for it, holding those `files` that exist."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
         return path
     if name and os.path.exists(path):
@@ -88,7 +88,7 @@ def weight_files(name: str, folder: Path) -> list[Path]:
 
 def revision_of(name: str, folder: Path) -> str | None:
     """The hub's commit; None for a folder of the user's."""
-    return None if Path(name).expanduser().is_dir() else folder.name
+    return None if Path(os.path.expanduser(name)).is_dir() else folder.name
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -17,8 +17,8 @@ from typing import Any
 from specjax import machine
 from specjax.checkpoints import hub
 from specjax.errors import InputError
-from specjax.folders import read_versioned, write_versioned
 from specjax.locations import reading
+from specjax.versioned import read_versioned, write_versioned
 
 FORMAT_VERSION = 1
 Messages = Sequence[Mapping[str, str]]  # Each has a "role" and a "content".
@@ -71,7 +71,11 @@ class HubTokenizer:
         )
 
     def save(self, folder: Path) -> None:
-        self._whole.save_pretrained(folder)
+        whole = self._whole
+        try:
+            whole.save_pretrained(folder)
+        except Exception as error:  # For a full disk too, tokenizers raises a bare one.
+            raise OSError(str(error)) from error
 
     @functools.cached_property
     def _whole(self) -> Any:

@@ -25,7 +25,6 @@ from specjax.checkpoints.tokenizers import (
     Tokenizer,
 )
 from specjax.errors import InputError
-from specjax.folders import read_versioned, write_versioned
 from specjax.kernels import is_quantized
 from specjax.kernels.layouts import is_packed, unpack
 from specjax.locations import Location, as_path, names_in, reading, writing
@@ -33,6 +32,7 @@ from specjax.models import Config, GPT2Config, LlamaConfig, RopeScaling, T5Confi
 from specjax.models.heads import EagleConfig, HeadsConfig, MedusaConfig
 from specjax.models.layers import declared_weights
 from specjax.models.network import Network
+from specjax.versioned import read_versioned, write_versioned
 
 FORMAT_VERSION = 1
 INDEX = "specjax.json"

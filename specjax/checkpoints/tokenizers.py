@@ -96,7 +96,7 @@ def load_tokenizer(name: str, for_encoder: bool) -> Tokenizer:
     """From a hub name, a folder, a tokenizer's JSON file or a SentencePiece model."""
     if is_remote(name):
         return SentencePieceTokenizer(as_path(name), for_encoder)
-    if os.path.isfile(path := Path(name).expanduser()):
+    if os.path.isfile(path := Path(os.path.expanduser(name))):
         if path.name in hub.SMALL_FILES and path.with_name("tokenizer_config.json").exists():
             return HubTokenizer(path.parent)  # Its special tokens and chat template lie beside it.
         return (

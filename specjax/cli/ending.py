@@ -6,12 +6,13 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from specjax.cli.terminal import printable
 from specjax.errors import InputError
+from specjax.escapes import printable
 
 GRACE_SECONDS = 1.0
+_last_words: list[Callable[[], None]] = []
 
 
 @contextlib.contextmanager
@@ -32,6 +33,24 @@ def ending_plainly() -> Iterator[None]:
             raise
         cause = str(error).partition("\n")[0] or type(error).__name__
         _fail(f"out of memory ({cause}); lower the batch size, or use a smaller model", 1)
+
+
+@contextlib.contextmanager
+def if_cut_short(say: Callable[[], None]) -> Iterator[None]:
+    """Calls `say` once on Ctrl-C or a refusal; from another thread, if this one is compiling."""
+    _last_words.append(say)
+    try:
+        yield
+    except (KeyboardInterrupt, InputError):
+        _say_last_words()
+        raise
+    finally:
+        _last_words.clear()
+
+
+def _say_last_words() -> None:
+    with contextlib.suppress(IndexError):  # Of two threads, one gets it.
+        _last_words.pop()()
 
 
 def _fail(message: str, status: int) -> None:
@@ -64,7 +83,10 @@ def _leaving_on_ctrl_c() -> Iterator[None]:
     def watch() -> None:
         while number := listener.recv(1):
             if number[0] == signal.SIGINT:
-                unwound.wait(GRACE_SECONDS)
+                if not unwound.wait(GRACE_SECONDS):
+                    speaker = threading.Thread(target=_say_last_words)  # A full pipe blocks it.
+                    speaker.start()
+                    speaker.join(GRACE_SECONDS / 2)
                 show_cursor = b"\x1b[?25h" * os.isatty(2)  # A progress bar hides it.
                 with contextlib.suppress(OSError):
                     os.write(2, show_cursor + b"\nInterrupted\n")

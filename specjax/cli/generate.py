@@ -11,6 +11,7 @@ from typer import Option
 
 from specjax import cluster, defaults
 from specjax.cli import options, terminal
+from specjax.cli.ending import if_cut_short
 from specjax.errors import InputError
 
 if TYPE_CHECKING:
@@ -41,14 +42,14 @@ def generate(
     from specjax.cli import tokens
     from specjax.engine.encoding import MAX_SAMPLES, samples_of
     from specjax.engine.request import check_whole
-    from specjax.engine.scheduler import Scheduler
+    from specjax.engine.scheduler import Scheduler, check_ahead
 
     check_whole("num_samples", num_samples, 1, MAX_SAMPLES)
     requests = source.unread(decoding.settings(max_new_tokens))
     if not requests:
         raise InputError("give a prompt, or a file of them with --input")
     engine = model.load(batch_size, prefix_cache_mb=prefix_cache_mb)
-    collections.deque(engine.rows(requests), maxlen=0)  # A bad row is found before any work.
+    check_ahead(engine, engine.rows(requests))
 
     def rows() -> "Iterator[Row]":
         return (sample for row in engine.rows(requests) for sample in samples_of(row, num_samples))
@@ -78,17 +79,16 @@ def generate(
         if logprobs:
             tokens.print_logprobs(engine, update.row, completion)
 
-    scheduler, failed = Scheduler(engine, rows(), streaming), False
-    try:
-        with options.profiling(profile):
-            for update in scheduler.updates():
-                (print_line if json else print_text)(update)
-                failed |= bool(update.completion and update.completion.finish_reason == "error")
-    except KeyboardInterrupt:
+    def print_waiting() -> None:
         # Only a JSON line says which prompt it is for, so text cannot go after a gap.
         for update in scheduler.out_of_turn():
             (print_line if json else _note_finished)(update)
-        raise
+
+    scheduler, failed = Scheduler(engine, rows(), streaming), False
+    with if_cut_short(print_waiting), options.profiling(profile):
+        for update in scheduler.updates():
+            (print_line if json else print_text)(update)
+            failed |= bool(update.completion and update.completion.finish_reason == "error")
     if failed:
         raise typer.Exit(1)
 

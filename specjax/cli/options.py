@@ -107,16 +107,17 @@ class ModelOptions(PairOptions):
     def load(self, batch_size: int, **more: Any) -> "Engine":
         from specjax.engine import load
 
-        options: dict[str, Any] = vars(self) | {"tree_rates": _numbers(self.tree_rates)}
+        rates = numbers(self.tree_rates, float, "--tree-rates", "0.7,0.1,0.05")
+        options: dict[str, Any] = vars(self) | {"tree_rates": rates}
         texts = _texts_in(file) if (file := options.pop("draft_vocab_from")) else []
         return load(**options, draft_vocab_texts=texts, batch_size=batch_size, **more)
 
 
-def _numbers(text: str) -> list[float]:
+def numbers(text: str, kind: type, name: str, example: str) -> list[Any]:
     try:
-        return [float(part) for part in text.split(",")] if text else []
+        return [kind(part) for part in text.split(",")] if text else []
     except ValueError:
-        raise InputError(f"--tree-rates is written like 0.7,0.1,0.05; not {text!r}") from None
+        raise InputError(f"{name} is written like {example}; not {text!r}") from None
 
 
 def _texts_in(file: str) -> list[str]:

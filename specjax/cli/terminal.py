@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import logging
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,14 +11,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Control characters but tab and newline, and what the terminal cannot encode, as escapes."""
-    shown = _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
+from specjax.escapes import printable
 
 
 class _NoteHandler(logging.Handler):

@@ -9,7 +9,6 @@ from typer import Option
 from specjax import defaults
 from specjax.cli import options, terminal
 from specjax.cli.options import real, whole
-from specjax.errors import InputError
 
 
 @dataclasses.dataclass
@@ -75,7 +74,10 @@ def train(
     from specjax import training
     from specjax.tasks.prompt_file import read_with_references
 
-    layers = {name: _layers(name, getattr(recipe, name)) for name in ("layers", "encoder_layers")}
+    layers = {
+        name: options.numbers(getattr(recipe, name), int, name, "0,5,11")
+        for name in ("layers", "encoder_layers")
+    }
     settings = decoding.settings(max_new_tokens)
     requests, references = read_with_references(input, settings)
     done = training.train(
@@ -101,10 +103,3 @@ def train(
     print(f"{done.steps} steps on {done.tokens} tokens in {done.seconds:.0f} s")
     print(f"Held-out {measure}: {first[measure]:.3f} before, {last[measure]:.3f} after")
     print(terminal.printable(f"Use it with {use} {shlex.quote(done.folder)}"))
-
-
-def _layers(name: str, text: str) -> list[int]:
-    try:
-        return [int(part) for part in text.split(",")] if text else []
-    except ValueError:
-        raise InputError(f"{name} is written like 0,5,11; not {text!r}") from None

@@ -18,8 +18,8 @@ from specjax.engine.packing import Shape, pack
 from specjax.engine.programs import Programs
 from specjax.engine.request import Settings
 from specjax.errors import InputError
-from specjax.folders import read_versioned, write_versioned
 from specjax.kernels import describe_kernel
+from specjax.versioned import read_versioned, write_versioned
 
 logger = logging.getLogger(__name__)
 

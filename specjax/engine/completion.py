@@ -1,11 +1,14 @@
 """What a request gave."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Literal
 
 from specjax.core import Origin
+from specjax.errors import InputError
 
 FinishReason = Literal["eos", "stop", "length", "error"]
+FAILED = "Prompt %r failed: the target's logits are not finite"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +48,16 @@ class Completion:
         """Accepted over tested tokens, which estimates α (accepted / drafted is smaller)."""
         tested = self.accepted + sum(r.rejected for r in self.by_round)
         return self.accepted / tested if tested else None
+
+
+def all_sound(completions: Iterable[Completion]) -> list[Completion]:
+    """For work that has no use for the rest once a row has failed."""
+    sound = []
+    for completion in completions:
+        if completion.finish_reason == "error":
+            raise InputError(FAILED % (completion.id,))
+        sound.append(completion)
+    return sound
 
 
 def split_into_rounds(origins: list[Origin], drafted: list[int]) -> list[Round]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from specjax.checkpoints import Tokenizer
 from specjax.core import Model
-from specjax.engine.request import Request, Settings, check_whole
+from specjax.engine.request import Request, Settings, check_whole, valid_text
 from specjax.errors import InputError
 
 MAX_SAMPLES = 1_000_000
@@ -70,11 +70,10 @@ def _token_ids(prompt: Any, chat: bool, tokenizer: Tokenizer | None, context: in
             f"its {length} characters are far beyond the target's context of {context} tokens; "
             "shorten it"
         )
-    try:
-        for message in messages:
-            message["content"].encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"character {error.start + 1} is not valid Unicode") from error
+    if messages[-1]["role"] == "assistant":
+        raise InputError("its messages end with the assistant's own answer; remove that one")
+    for message in messages:
+        valid_text(message["content"])
     if isinstance(prompt, str) and not chat:
         return tokenizer.encode(prompt)
     return tokenizer.encode_chat(messages)

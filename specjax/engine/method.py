@@ -18,7 +18,7 @@ from specjax.core import Drafter, Model, Tokens, Verifier, theory, verify_block
 from specjax.core.verifiers import BLOCK_NEEDS_A_CHAIN
 from specjax.drafters.skip import Skipped, describe_skipped, skippable
 from specjax.engine.factories import import_factory, make_drafter, names_a_factory
-from specjax.engine.request import check_whole
+from specjax.engine.request import check_whole, valid_text
 from specjax.engine.samples import sample_prompts
 from specjax.errors import InputError
 from specjax.models.heads import Eagle, Heads, Medusa
@@ -230,7 +230,7 @@ class Method:
             raise InputError(f"draft_vocab trims a model's head, and {self.source} has none")
         if (texts := list(texts)) and tokenizer is None:
             raise InputError("counting tokens in texts needs a tokenizer, and the draft has none")
-        counted = map(tokenizer.encode, texts) if tokenizer else ()
+        counted = map(tokenizer.encode, map(valid_text, texts)) if tokenizer else ()
         kept = drafters.frequent_tokens(model.vocab_size, self.draft_vocab, counted)
         return drafters.Trimmed.of(model, kept)
 

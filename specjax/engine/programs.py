@@ -1,6 +1,7 @@
 """The compiled programs of a target and drafter: reading prompts, and running rounds."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -97,6 +98,11 @@ class Programs:
         """The shapes of what `start` would give, if there is memory for it."""
         inputs = self.partitioning.place(inputs, "batch")
         return self._outline(inputs, max_new_tokens, None, self._known(inputs[0], None), False)
+
+    def require_room(self, shapes: Iterable[Shape]) -> None:
+        """For the largest, by an estimate from below."""
+        shape = max(shapes, key=lambda one: one.batch * (one.prompt + one.new_tokens))
+        self.outline(pack([], shape), shape.new_tokens)
 
     def join(self, state: State, prompt: Tokens, known: Known | None) -> State:
         """Starts the drafter, in a `late` state that has run one round."""

@@ -106,6 +106,15 @@ class Request:
         return dataclasses.replace(self, settings=self.settings.replace(**settings))
 
 
+def valid_text(text: str) -> str:
+    """JSON can spell half of a character, which no tokenizer takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"character {error.start + 1} is not valid Unicode") from error
+    return text
+
+
 def is_prompt(value: object) -> bool:
     if isinstance(value, str):
         return True

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from specjax import cluster
 from specjax.core import State
 from specjax.engine.batch import Batch, Slot, rounds_per_call
-from specjax.engine.completion import Completion
+from specjax.engine.completion import FAILED, Completion
 from specjax.engine.encoding import Row
 from specjax.engine.packing import Shape, pack
 from specjax.engine.refilling import insert, spread
@@ -31,6 +31,15 @@ class Update:
     text: str  # New since its last update.
     completion: Completion | None  # In its last update.
     row: Row
+
+
+def check_ahead(engine: "Engine", rows: Iterable[Row]) -> None:
+    """Finds a bad row, or a later batch that memory plainly cannot hold, before any work."""
+    unread, count = iter(rows), LOOKAHEAD * engine.batch_size
+    windows = iter(lambda: list(itertools.islice(unread, count)), [])
+    shapes = list(dict.fromkeys(map(engine.shape_of, windows)))
+    if len(shapes) > 1:  # The first is checked as it starts.
+        engine.programs.require_room(shapes)
 
 
 class Scheduler:
@@ -134,7 +143,7 @@ class Scheduler:
                 yield update
                 return
             if slot.completion.finish_reason == "error":
-                logger.error("Prompt %r failed: the target's logits are not finite", slot.row.id)
+                logger.error(FAILED, slot.row.id)
             self._unreported.popleft()
             self._reported += 1
             yield update

@@ -7,6 +7,7 @@ import numpy as np
 
 from specjax.checkpoints import open_t5x_params
 from specjax.engine import loading
+from specjax.engine.completion import all_sound
 from specjax.engine.engine import Engine
 from specjax.engine.request import Request, Settings
 from specjax.errors import InputError
@@ -42,9 +43,7 @@ def predict_batch(model: Engine | Params, batch: Mapping[str, Any], **settings: 
         if source  # A row of padding gives padding.
     ]
     tokens = np.zeros((len(sources), width), np.int32)
-    for done in engine.complete(requests):
-        if done.finish_reason == "error":
-            raise InputError(f"the target's logits are not finite in row {done.id}")
+    for done in all_sound(engine.complete(requests)):
         tokens[int(done.id), : len(done.tokens)] = done.tokens
     return tokens
 

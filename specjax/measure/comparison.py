@@ -10,7 +10,6 @@ from specjax.core.protocols import depth_of
 from specjax.drafters.auto import AutoDrafter, without_auto
 from specjax.engine import Completion, Engine
 from specjax.engine.encoding import Row
-from specjax.errors import InputError
 from specjax.intervals import Interval
 from specjax.measure import timing
 from specjax.measure.costs import PassCosts, PassTimer
@@ -117,8 +116,6 @@ def compare(
         timed = timing.time_in_turns(copies, batches, after_batch, repeat * len(batches), shared)
         timings = [old + new for old, new in zip(timings, timed, strict=True)]
     plain, *runs = map(Run, timings, compile_s)
-    if any(c.finish_reason == "error" for run in (plain, *runs) for c in run.completions):
-        raise InputError("the target's logits are not finite, so there is nothing to time")
     return plain, [
         (run, _comparison(plain, run, engine, costs(engine, run, timer), len(rows)))
         for run, engine, timer in zip(runs, engines, timers, strict=True)

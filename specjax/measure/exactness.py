@@ -19,8 +19,8 @@ from scipy import stats
 from specjax import defaults
 from specjax.drafters import AutoDrafter
 from specjax.engine import Completion, Engine, Request, Settings
+from specjax.engine.completion import all_sound
 from specjax.engine.request import Prompt, check_whole
-from specjax.errors import InputError
 from specjax.measure.replay import Scores, joined, replay
 from specjax.measure.requests import requests_or_samples
 
@@ -79,10 +79,7 @@ def check(
 
 
 def _complete(engine: Engine, requests: Sequence[Request]) -> list[Completion]:
-    completions = list(engine.complete(requests))
-    if any(completion.finish_reason == "error" for completion in completions):
-        raise InputError("the target's logits are not finite, so there is nothing to compare with")
-    return completions
+    return all_sound(engine.complete(requests))
 
 
 def _tolerance(engine: Engine, scores: Scores, completions: Sequence[Completion]) -> float:

@@ -32,6 +32,7 @@ from specjax.engine import Engine
 from specjax.engine.encoding import Row
 from specjax.engine.packing import Shape
 from specjax.engine.traced import partitioning_of
+from specjax.errors import InputError
 
 BATCH_SIZE = 8  # The least; one row at a time would waste most of each read of the weights.
 TOP_P_SLACK = 0.02  # Rounding can move top-p's edge past a token, however far below the last it is.
@@ -157,7 +158,11 @@ def _walk(
     score: Callable[..., Any],
     progress: Callable[[float], object],
 ) -> list[Any]:
-    engine = _with_panel(engine, drafters)
+    own_size, engine = engine.batch_size, _with_panel(engine, drafters)
+    try:
+        engine.programs.require_room([engine.shape_of(prompts)])
+    except InputError:
+        engine = engine.replace(batch_size=own_size)  # The same scores, more slowly.
     # Outputs of like length share a batch, which takes as long as its longest.
     order = sorted(range(len(prompts)), key=lambda index: len(outputs[index]))
     results: dict[int, Any] = {}

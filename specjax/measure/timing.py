@@ -9,6 +9,7 @@ import numpy as np
 from specjax.core.loop import hidden_layers_of, room_for
 from specjax.engine import Completion, Engine
 from specjax.engine.batch import Batch, rounds_per_call
+from specjax.engine.completion import all_sound
 from specjax.engine.encoding import Row
 from specjax.engine.packing import pack
 from specjax.intervals import Interval, bootstrap
@@ -59,7 +60,7 @@ def time_batch(engine: Engine, rows: Sequence[Row], shared: SharedPrefill | None
     prefilled = time.perf_counter()
     batch.advance(1)
     first_token = time.perf_counter()
-    completions = batch.finish(rounds_per_call(rows))
+    completions = all_sound(batch.finish(rounds_per_call(rows)))
     ended = time.perf_counter()
     prefill = prefilled - started + (0.0 if shared is None else shared.seconds)
     return Timing(prefill, first_token - prefilled, ended - prefilled, completions)

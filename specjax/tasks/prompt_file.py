@@ -1,5 +1,6 @@
 """Turns the rows of a user's file into requests."""
 
+import ast
 import contextlib
 import dataclasses
 import difflib
@@ -51,9 +52,17 @@ def read_requests(path: str | Path, settings: Settings) -> list[Request]:
 
 
 def read_with_references(path: str | Path, settings: Settings) -> tuple[list[Request], list[Any]]:
-    """Also gives each row's field `target`, or None."""
-    file = PromptFile(path, settings)
-    return list(file), [record.fields.get("target") for record in file.records()]
+    """Also gives each row's field `target`, or else the answer that ends its messages, or None."""
+    file, requests, references = PromptFile(path, settings), [], []
+    for request, record in zip(file, file.records(), strict=True):
+        prompt: Any = request.prompt
+        reference = record.fields.get("target")
+        if len(prompt) > 1 and isinstance(prompt[-1], dict) and prompt[-1]["role"] == "assistant":
+            request = dataclasses.replace(request, prompt=prompt[:-1])
+            reference = prompt[-1]["content"] if reference is None else reference
+        requests.append(request)
+        references.append(reference)
+    return requests, references
 
 
 def to_request(record: Record, index: int, settings: Settings) -> Request:
@@ -63,9 +72,12 @@ def to_request(record: Record, index: int, settings: Settings) -> Request:
             for name, value in record.fields.items()
             if value is not None
         }
-        given = [name for name in PROMPT_FIELDS if name in fields]
-        if "prompt" in given and "source" in given:
-            given.remove("source")  # Beside a prompt, it usually names where the row came from.
+        named = [name for name in PROMPT_FIELDS if name in record.fields]
+        if len(named) > 1 and "source" in named:
+            named.remove("source")  # Beside a prompt, it usually names where the row came from.
+        given = [name for name in named if name in fields]
+        if named and not given:
+            raise InputError(f"its {named[0]} is empty")
         if len(given) != 1:
             has = ", ".join(given or fields) or "nothing"
             raise InputError(f"a row needs exactly one of {', '.join(PROMPT_FIELDS)}; it has {has}")
@@ -103,14 +115,22 @@ def _whole_if_it_is(value: Any) -> Any:
 
 def _parse_cell(name: str, cell: str) -> Any:
     """A table's cell as the type that its column calls for; unchanged if it is not of that type."""
+    if name in ("prompt_tokens", "messages", "end_tokens") or (
+        name == "stop" and re.match(r"""\s*\[\s*['"\]]""", cell)
+    ):
+        return _parse_list(name, cell)
     with contextlib.suppress(ValueError):
-        if name in ("prompt_tokens", "messages", "end_tokens"):
-            return json.loads(cell)
-        if name == "stop":
-            return json.loads(cell) if cell.startswith('["') else cell
-        if name in ROW_SETTINGS:
+        if name in ROW_SETTINGS and name != "stop":
             if re.fullmatch(r"\s*[+-]?\d+(\.0{0,2})?\s*", cell):
                 return int(cell.partition(".")[0])
             if name not in ("seed", "top_k", "max_new_tokens"):  # There, 1,000 is not 1.0.
                 return float(cell.replace(",", "."))
     return cell
+
+
+def _parse_list(name: str, cell: str) -> Any:
+    """As JSON, or as pandas writes one."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(cell.strip())
+    raise InputError(f"{name} must be a list, written as JSON; not {cell[:80]!r}")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from specjax.errors import InputError
-from specjax.tasks.table_file import field_name, table_rows
+from specjax.tasks.table_file import field_name, starts_with_a_header, table_rows
 from specjax.tasks.text_file import TextFile
 
 _NEXT_VALUE = re.compile(r"[^\s,]")
@@ -33,14 +33,15 @@ def each_record(file: TextFile, key_fields: Collection[str]) -> Iterator[Record]
     Only a JSON array is held in memory whole.
     """
     start, field = file.start(), next(iter(key_fields))
-    looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', start) and file.suffix != ".txt"
-    if file.suffix in (".csv", ".tsv"):
-        rows = table_rows(file, key_fields, "\t,;" if file.suffix == ".tsv" else ",;\t")
-        records = (Record(place, _fields(place, cells), False) for place, cells in rows)
-    elif file.suffix in (".json", ".jsonl", ".ndjson") or looks_like_json:
+    looks_like_json = re.match(r'\s*(\[|\{|\[\s*\{)\s*"', start) and file.suffix != ".txt"
+    named_a_table = file.suffix in (".csv", ".tsv")
+    if file.suffix in (".json", ".jsonl", ".ndjson") or (looks_like_json and not named_a_table):
         whole = re.match(r"\s*(\[|\{\s*[\r\n])", start)
         items = _json_values(file) if whole else _json_lines(file)
         records = (_json_record(place, item, field) for place, item in items)
+    elif named_a_table or starts_with_a_header(file, key_fields):
+        rows = table_rows(file, key_fields, "\t,;" if file.suffix == ".tsv" else ",;\t")
+        records = (Record(place, _fields(place, cells), False) for place, cells in rows)
     else:
         records = (
             Record(f"{file.name}, line {n}", {field: line}, True) for n, line in _lines(file)

@@ -18,10 +18,19 @@ def field_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
+def starts_with_a_header(file: TextFile, key_fields: Collection[str]) -> bool:
+    """For a pipe, or a file whose name does not say. In a `.txt`, a lone word is a prompt."""
+    line = file.start().lstrip().partition("\n")[0].rstrip("\r")
+    names = line.split("\t") if "\t" in line else re.split("[,;](?! )", line)
+    has_key = any(field_name(name.strip('"')) in key_fields for name in names)
+    return has_key and (len(names) > 1 or file.suffix != ".txt")
+
+
 def table_rows(
     file: TextFile, key_fields: Collection[str], delimiters: str
-) -> Iterator[tuple[str, list[tuple[str, str]]]]:
-    """Each row's place, and the cells that are not empty with their columns' names."""
+) -> Iterator[tuple[str, list[tuple[str, str | None]]]]:
+    """Each row's place, and its cells with their columns' names. An empty cell is None."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     table = _with_its_quoting(_find_table(file, key_fields, delimiters))
     rows = table.rows()
     _, header = next(rows)
@@ -33,8 +42,8 @@ def table_rows(
                 f"{place}: {len(cells)} cells under {len(header)} columns; "
                 f"put quotes around text that holds {table.delimiter!r}"
             )
-        pairs = zip(header, cells, strict=False)
-        yield place, [(name, cell) for name, cell in pairs if name.strip() and cell]
+        pairs = itertools.zip_longest(header, cells, fillvalue="")
+        yield place, [(name, cell or None) for name, cell in pairs if name.strip()]
 
 
 class _QuotingError(InputError):
@@ -51,7 +60,6 @@ class _Table:
 
     def rows(self) -> Iterator[tuple[str, list[str]]]:
         """Those that are not blank, from the header on."""
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
         lines = itertools.islice(self.file.lines(), self.title_lines, None)
         dialect = {"delimiter": self.delimiter, "quoting": self.quoting, "strict": True}
         reader = csv.reader(lines, skipinitialspace=self.spaced, **dialect)
@@ -76,22 +84,28 @@ class _Table:
 def _find_table(file: TextFile, key_fields: Collection[str], delimiters: str) -> _Table:
     """The header is the first row with one of `key_fields`, which are in order of preference."""
     found = [
-        (rank, _Table(file, number, delimiter, _is_spaced(line, delimiter)))
+        ((rank, -len(names)), _Table(file, number, delimiter, _is_spaced(line, delimiter)))
         for number, line in enumerate(itertools.islice(file.lines(), _HEADER_SEARCH_ROWS))
         for delimiter in delimiters
+        if (names := _names_in(line, delimiter))
         for rank, key in enumerate(key_fields)
-        if key in (field_name(cell.strip(' "\n')) for cell in line.split(delimiter))
+        if key in names
     ]
     if not found:
         raise InputError(f"{file.name} has no header row with a column {' or '.join(key_fields)}")
     (_, first), (_, best) = found[0], min(found, key=lambda one: one[0])
-    if best.title_lines != first.title_lines:  # Such as under a title that gives the "Source".
+    if best.title_lines != first.title_lines:  # Such as a title that gives the "Source".
         raise InputError(
             f"{file.name}, line {first.title_lines + 1}: either this or line "
             f"{best.title_lines + 1} could be the header; delete what is above the right one, or "
             "save the file as JSON Lines"
         )
     return best
+
+
+def _names_in(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [field_name(cell) for cell in cells if cell.strip()]
 
 
 def _is_spaced(header: str, delimiter: str) -> bool:

@@ -2,7 +2,9 @@
 
 import codecs
 import contextlib
+import errno
 import logging
+import os
 import re
 import shutil
 import sys
@@ -38,8 +40,8 @@ class TextFile:
         weakref.finalize(self, self._copy.close)
         try:
             with contextlib.ExitStack() as stack:
-                named = None if str(path) == "-" else Path(path).expanduser()
-                source = stack.enter_context(named.open("rb")) if named else sys.stdin.buffer
+                named = None if str(path) == "-" else os.path.expanduser(path)
+                source = stack.enter_context(open(named, "rb")) if named else sys.stdin.buffer
                 start = source.read(_PIECE)
                 if b"\0" in start and not start.startswith(tuple(mark for mark, _ in _MARKS)):
                     raise self._not_text()  # At once, as it may be vast or endless.
@@ -47,7 +49,9 @@ class TextFile:
                 shutil.copyfileobj(source, self._copy)
                 self._size = self._copy.tell()
         except OSError as error:
-            raise InputError(f"cannot read {self.name}: {error.strerror}") from error
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            failed = f"copy {self.name} to {tempfile.gettempdir()}" if full else f"read {self.name}"
+            raise InputError(f"cannot {failed}: {error.strerror}") from error
         self._encoding = self._find_encoding()
         if any("\0" in piece for piece in self._decoded(self._encoding)):
             raise self._not_text()
@@ -66,6 +70,10 @@ class TextFile:
 
     def lines(self, longest: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
         """Each ends in \\n, but perhaps the last. No other character breaks a line."""
+        # Files that were joined each bring their byte-order mark.
+        return (line.removeprefix("\ufeff") for line in self._lines(longest))
+
+    def _lines(self, longest: int) -> Iterator[str]:
         begun: list[str] = []
         returns = ""  # Held back, as the next piece may start with their line feed.
         number, length = 1, 0

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -11,6 +12,8 @@ from flax import serialization
 from specjax import cluster
 from specjax.errors import InputError
 from specjax.locations import is_remote, write_atomically, writing
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 Arrays = dict[str, Any]  # NumPy's.
@@ -40,7 +43,10 @@ class DiskCache:
         try:
             return serialization.msgpack_restore(file.read_bytes())["answer"]
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"cannot read {file} ({error}); delete it and run again") from error
+            if cluster.size() > 1:  # Hosts that could read it would not join in the work.
+                raise InputError(f"cannot read {file} ({error}); delete it") from error
+            logger.warning("%s is damaged (%s), and is made again", file, error)
+            return {}
 
     def _write(self, file: epath.Path, content: bytes) -> None:
         if not is_remote(file):

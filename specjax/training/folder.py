@@ -10,11 +10,12 @@ from specjax import cluster
 from specjax.checkpoints.checkpoint import UNFINISHED
 from specjax.checkpoints.saved import INDEX
 from specjax.errors import InputError
-from specjax.folders import Json, RunFolder, read_versioned, write_versioned
+from specjax.folders import RunFolder
 from specjax.locations import Location, names_in, reading, write_atomically, writing
 from specjax.training.curves import learning_curves
 from specjax.training.recipe import ADJUSTABLE
 from specjax.training.step import Learnt
+from specjax.versioned import Json, read_versioned, write_versioned
 
 logger = logging.getLogger(__name__)
 

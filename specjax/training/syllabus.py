@@ -10,7 +10,7 @@ import numpy as np
 
 from specjax.engine import Engine
 from specjax.engine.encoding import Row
-from specjax.engine.request import is_whole
+from specjax.engine.request import is_whole, valid_text
 from specjax.errors import InputError
 from specjax.training.recipe import Recipe
 
@@ -82,7 +82,8 @@ def _encode(engine: Engine, row: Row, reference: Reference) -> list[int]:
         raise InputError("its reference is missing; in a file, that is the field `target`")
     if isinstance(reference, str) and engine.tokenizer is not None:
         start = [token for token in engine.tokenizer.encode("") if token not in row.end_tokens]
-        ids = list(itertools.dropwhile(start.__contains__, engine.tokenizer.encode(reference)))
+        whole = engine.tokenizer.encode(valid_text(reference))
+        ids = list(itertools.dropwhile(start.__contains__, whole))
     elif isinstance(reference, list | tuple) and all(map(is_whole, reference)):
         ids = list(reference)
     else:

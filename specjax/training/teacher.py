@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from specjax.core import Tokens, rows
 from specjax.core.verifiers import verify_tokens
 from specjax.engine import Engine
 from specjax.engine.batch import rounds_per_call
+from specjax.engine.completion import all_sound
 from specjax.engine.encoding import Row
 from specjax.errors import InputError
 from specjax.kernels import is_packed
@@ -25,7 +26,6 @@ from specjax.training.lesson import Lesson, Wanted, padded
 from specjax.training.notes import Notes, NoteTaker, likeliest
 
 PLACES_AT_A_TIME = 16  # Of the output, so that logits take little memory however long it is.
-_NOT_FINITE = "the target's logits are not finite, so it has nothing to teach"
 
 
 def written_by(engine: Engine, prompts: Sequence[Row]) -> list[list[int]]:
@@ -51,6 +51,11 @@ class Teacher:
         identity = f"{target.config} {checksum(target)} {native}" if cache else ""
         self._cache = DiskCache(cache, identity)
 
+    def require_room(self, groups: Iterable[Sequence[Row]], batch: int) -> None:
+        """The longest prompts may come hours into a run."""
+        shapes = (self._engine.shape_of(one)._replace(batch=batch) for one in groups)
+        self._engine.programs.require_room(shapes)
+
     def own_lesson(self, prompts: Sequence[Row], batch: int) -> Lesson:
         """On the text that the target itself writes; as NumPy arrays, like `lesson`."""
         prompt = padded([row.prompt for row in prompts], batch)
@@ -58,9 +63,7 @@ class Teacher:
         def work_out() -> tuple[Tokens, list[np.ndarray]]:
             shape = self._engine.shape_of(prompts)._replace(batch=batch)
             writing = self._engine.begin(prompts, shape)
-            written = writing.finish(rounds_per_call(prompts))
-            if any(done.finish_reason == "error" for done in written):
-                raise InputError(_NOT_FINITE)
+            written = all_sound(writing.finish(rounds_per_call(prompts)))
             output = padded([done.tokens for done in written], batch)
             text, _ = jax.eval_shape(decoder_text, self._target, prompt, output)
             notes = _gathered(writing.state.drafter_state, self._target.partitioning)
@@ -76,7 +79,7 @@ class Teacher:
             inputs = self._target.partitioning.place((prompt, output), "batch")
             arrays = jax.device_get(mark(self._target, *inputs, self._wanted))
             if not np.isfinite(arrays[1][np.asarray(output.mask)]).all():
-                raise InputError(_NOT_FINITE)
+                raise InputError("the target's logits are not finite on a text it was to judge")
             return output, arrays
 
         if not keep:

@@ -28,7 +28,7 @@ from specjax.models import Partitioning
 from specjax.models.layers import declared_weights
 from specjax.training.assembly import assemble, layout_for, wanted_by
 from specjax.training.folder import Folder, Trained
-from specjax.training.lessons import Lessons
+from specjax.training.lessons import Lessons, batch_rows
 from specjax.training.loop import Loop
 from specjax.training.recipe import Recipe
 from specjax.training.starts import keeps_all_it_knows, starting_point
@@ -105,6 +105,8 @@ def train(
             engine = engine.replace(target=load_model(opened, dtype, kernel, Partitioning(mesh)))
             wanted = wanted_by(start.config, recipe, settings.temperature, opened.config.vocab_size)
             teacher = Teacher(engine, wanted, folder.own_cache if cache is True else elsewhere)
+            groups = (group.rows for group in (*syllabus.held_out, *syllabus.groups))
+            teacher.require_room(groups, batch_rows(recipe, layout.row_groups))
         _require_room(start, layout)
         lessons = Lessons(syllabus, teacher, recipe, layout.row_groups, opened.config.vocab_size)
         if recipe.trains_heads:

@@ -18,6 +18,7 @@ from specjax.checkpoints import ByteTokenizer
 from specjax.checkpoints.fill import fill
 from specjax.checkpoints.random_weights import RandomWeights
 from specjax.core import verify_gumbel
+from specjax.core.verifiers import VERIFIERS
 from specjax.engine.method import Method
 from specjax.models import SHAPES
 
@@ -30,6 +31,8 @@ WAYS = [
     lambda pick: {"k": pick(2, 6), "draft": "lookup+model"},
     lambda pick: {"k": pick(2, 6), "auto": True},
     lambda pick: {"k": pick(2, 4), "tree": pick(4, 9), "draft": "recycle"},
+    lambda pick: {"k": pick(2, 6), "verifier": "block"},
+    lambda pick: {"k": pick(2, 4), "tree": pick(4, 9), "tree_shape": "fixed", "verifier": "token"},
 ]
 
 
@@ -65,12 +68,13 @@ def random_engine(case):
     sizes |= {"kv_heads": 1, "window": pick(3, 20)} if family == "llama" else {}
     target = dataclasses.replace(SHAPES[f"{family}-tiny"], **sizes).build(jnp.float32)
     fill(target, RandomWeights(case))
-    method = Method(**{"draft": "model"} | WAYS[case](pick))
+    way = WAYS[case](pick)
+    verifier = VERIFIERS[way.pop("verifier", "gumbel")]
+    method = Method(**{"draft": "model"} | way)
     drafter = method.drafter(target, model=target.first_layers(1))
     if method.auto:  # Measured costs would rule out so small a model's drafts.
         drafter = drafter.replace(costs=np.tile(1 + 0.1 * np.arange(drafter.size + 1), (2, 1)))
-    # Under this verifier, a seed's samples must equal plain decoding's too.
-    return Engine(target, drafter, Pieces(), verifier=verify_gumbel, batch_size=pick(2, 3))
+    return Engine(target, drafter, Pieces(), verifier=verifier, batch_size=pick(2, 3))
 
 
 def reference(engine, request):
@@ -95,6 +99,8 @@ def test_speculative_equals_plain_and_streamed_equals_whole(case):
     @settings(max_examples=25)
     @given(st.lists(requests, min_size=3, max_size=7), st.integers(1, 9))
     def holds(batch, rounds_per_call):
+        if engine.verifier is not verify_gumbel:  # Only its samples equal plain decoding's too.
+            batch = [request.replace(temperature=0.0) for request in batch]
         whole = engine.generate(batch)
         assert [one.tokens for one in whole] == [reference(plain, request) for request in batch]
         accepted.extend(one.accepted for one in whole)

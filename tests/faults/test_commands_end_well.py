@@ -43,8 +43,8 @@ def test_ctrl_c_keeps_the_rows_that_are_finished_even_out_of_turn(tmp_path):
 def test_ctrl_c_does_not_wait_for_a_native_call():
     program = """
 import hashlib
-from specjax.cli.ending import ending_plainly
-with ending_plainly():
+from specjax.cli.ending import ending_plainly, if_cut_short
+with ending_plainly(), if_cut_short(lambda: print("kept", flush=True)):
     print(flush=True)
     hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1, 2**16)
 """
@@ -55,6 +55,7 @@ with ending_plainly():
             time.sleep(0.2)
             child.send_signal(signal.SIGINT)
             assert child.wait(PATIENCE) == 130
+            assert child.stdout.read() == "kept\n"
         finally:
             child.kill()
 
@@ -96,6 +97,7 @@ def test_past_each_limit_comes_a_refusal_under_a_cap_on_memory_and_time(tmp_path
     files = {"long": "a" * 5000, "vast": "a" * 10**7, "row": "a" * 2**25}
     files |= {"many": "".join(f"{i}\n" for i in range(4096))}
     files |= {"wide": "".join(f"{i}{'a' * 4000}\n" for i in range(64))}
+    files |= {"late.csv": "prompt,max_new_tokens\n" + "a,1\n" * 2**13 + "a,4000\n" * 2**11}
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     cases = {
@@ -108,6 +110,7 @@ def test_past_each_limit_comes_a_refusal_under_a_cap_on_memory_and_time(tmp_path
         "a --batch-size=4097": "batch_size must be a whole number from 1 to 4096",
         "a --num-samples=1000001": "num_samples must be",
         "--input=many --batch-size=4096 --max-new-tokens=4000": "a batch of 4096 needs",
+        "--input=late.csv --batch-size=2048": "a batch of 2048 needs",  # With no row printed.
         # Its caches are small, but the encoder's scores are not.
         "--input=wide --batch-size=64 --kernel=xla": "a batch of 64 needs",
         "a --target=random:t5-xxl": "too much for the",

@@ -45,6 +45,8 @@ def _described(name, value):
     elif inspect.isclass(value):
         yield name + (_signature(value) if dataclasses.is_dataclass(value) else "")
         own = [member for member in vars(value) if not member.startswith("_")]
+        if name.startswith("specjax.drafters.") and value is not specjax.drafters.Predictor:
+            own = [member for member in own if member == "of"]  # The rest are the protocols'.
         for member in ENGINE if value is specjax.Engine else sorted(own):
             if isinstance(found := getattr(value, member), property):
                 yield f"{name}.{member}"
@@ -60,6 +62,7 @@ def _library():
             if not inspect.ismodule(value := getattr(module, name)):
                 yield from _described(f"specjax.{prefix}{name}", value)
     yield from _described("specjax.cluster.join", specjax.cluster.join)
+    yield from _described("model.first_layers", _module("models").Transformer.first_layers)
     yield f"the recipe of specjax.train{_signature(_module('training').Recipe)}"
     for module, names in REPORTS.items():
         for name in names:

@@ -86,7 +86,7 @@ def test_from_the_wheel_whatever_becomes_of_the_cache(wheel, tmp_path):
     assert user.run(*GENERATE)[1] == ""
 
     refused = user.start("generate", "--target=gs://bucket/model", "Hello")
-    assert "pip install '.[gcs]'" in refused.communicate()[1]
+    assert "pip install 'gcsfs>=" in refused.communicate()[1]
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a clone")

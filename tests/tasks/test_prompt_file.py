@@ -1,8 +1,11 @@
+import json
+
 import pytest
 
 from specjax import InputError, Request, Settings
 from specjax.tasks import text_file
-from specjax.tasks.prompt_file import read_requests
+from specjax.tasks.prompt_file import read_requests, read_with_references
+from tests import toys
 
 EXPECTED = [
     Request(' Grüße, "du"\nzwei ', Settings(seed=10, temperature=0.5, stop="."), "a"),
@@ -54,6 +57,11 @@ def test_token_ids_and_unquoted_tabs(tmp_path):
         ("spaced.csv", 'id, prompt\n0, "a, b"\n1, c'),
         ("joined.csv", 'id,prompt\n0,"a, b"\nid,prompt\n1,c'),
         ("excel.csv", "sep=;\nid;prompt;;\n0;a, b;;\n;;;\n1;c;;"),
+        ("marks.csv", '\ufeffid,prompt\n0,"a, b"\n\ufeffid,prompt\n1,c'),
+        ("piped", 'id,prompt\n0,"a, b"\n1,c'),
+        ("piped", '[\n "a, b",\n "c"\n]'),
+        ("excel.txt", "ID\tPrompt\r\n0\ta, b\r\n1\tc"),
+        ("kinds.csv", 'prompt,kind\n"a, b",prompt\nc,source'),
         ("texts.json", '["a, b", "c"]'),
         ("indented.json", '{\n "prompt": "a, b"\n}\n{\n "prompt": "c"\n}\n'),
     ],
@@ -76,6 +84,30 @@ def test_a_space_after_a_comma_is_the_prompts_own_unless_the_header_has_one_too(
 )
 def test_chat_rows(tmp_path, name, content):
     assert read(tmp_path, name, content)[0].prompt == [{"role": "user", "content": " {{ a }}"}]
+
+
+def test_text_that_only_resembles_a_header_is_a_prompt(tmp_path):
+    for first in ("Source, please", "prompt"):
+        assert read(tmp_path, "a.txt", f"{first}\nb")[0].prompt == first
+
+
+def test_a_list_as_pandas_writes_it(tmp_path):
+    requests = read(tmp_path, "a.csv", "prompt,stop\na,\"['.', '\\n']\"\nb,[\nc,1")
+    assert [one.settings.stop for one in requests] == [(".", "\n"), ("[",), ("1",)]
+
+
+def test_the_answer_that_ends_a_chat_is_its_reference_and_never_part_of_a_prompt(tmp_path):
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    whole = read(tmp_path, "a.jsonl", json.dumps({"messages": turns, "source": "a data set"}))
+    with pytest.raises(InputError, match="line 1: its messages end with the assistant's"):
+        toys.reciting("a").encode(whole)
+    [request], references = read_with_references(tmp_path / "a.jsonl", Settings())
+    assert (request.prompt, references) == (turns[:1], ["b"])
+
+
+def test_a_home_folder_that_does_not_exist():
+    with pytest.raises(InputError, match="cannot read ~prompts"):
+        read_requests("~prompts.csv", Settings())
 
 
 def test_rows_have_a_limit_but_an_array_on_one_line_is_no_row(tmp_path, monkeypatch):
@@ -111,6 +143,10 @@ def test_a_misspelt_setting_is_pointed_out(tmp_path, caplog):
         ("a.tsv", 'id\tprompt\n1\t"Hello\n2\tsays he"', "line 2: a quotation runs over"),
         ("a.csv", "text\na", "no header row"),
         ("a.csv", "Source;WMT\nid;prompt\n1;a", "line 1: either this or line 2"),
+        ("a.csv", "Source,WMT,\nid,source,target\n1,a,b", "line 1: either this or line 2"),
+        ("a.csv", "id,prompt,source\n1,,wikipedia", "line 2: its prompt is empty"),
+        ("a.jsonl", '{"prompt": null, "source": "wikipedia"}', "its prompt is empty"),
+        ("a.csv", "prompt,stop\na,['b'", "stop must be a list"),
         ("a.json", '[{"prompt": "a"},\n\n {"prompt": 5}]', r"line 3 \(item 2\): prompt must be"),
         ("a.json", '[{"prompt": "a"}\n{"prompt": "b"}]', "line 2: not valid JSON"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": [{"image": "x"}]}]}', "not text"),

@@ -96,6 +96,10 @@ def test_accumulating_equals_a_larger_batch(tmp_path):
 
 def test_the_target_is_paid_for_once_and_only_by_itself(tmp_path, monkeypatch):
     first = train(tmp_path / "first", steps=4, cache=tmp_path / "cache")
+    damaged = next((tmp_path / "cache").glob("*.msgpack"))
+    damaged.write_bytes((whole := damaged.read_bytes())[:100])
+    train(tmp_path / "mended", steps=4, cache=tmp_path / "cache")
+    assert damaged.read_bytes() == whole
     monkeypatch.setattr(specjax.Engine, "begin", None)
     second = train(tmp_path / "second", steps=4, cache=tmp_path / "cache")
     assert alphas(second) == alphas(first)
