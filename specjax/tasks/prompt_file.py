@@ -100,6 +100,8 @@ def _with_plain_content(message: Any) -> Any:
     if not isinstance(message, dict):
         return message
     message = {name.lower(): value for name, value in message.items()}
+    if isinstance(role := message.get("role"), str):  # A template would print "User" as it is.
+        message["role"] = role.strip().lower()
     if isinstance(parts := message.get("content"), list):
         texts = [part.get("text") if isinstance(part, dict) else None for part in parts]
         if not all(isinstance(text, str) for text in texts):

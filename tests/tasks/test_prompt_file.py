@@ -78,7 +78,7 @@ def test_a_space_after_a_comma_is_the_prompts_own_unless_the_header_has_one_too(
     ("name", "content"),
     [
         ("a.jsonl", '{"messages": [{"role": "user", "content": " {{ a }}"}]}'),
-        ("a.jsonl", '{"Messages": [{"Role": "user", "Content": [{"text": " {{ a }}"}]}]}'),
+        ("a.jsonl", '{"Messages": [{"Role": "User", "Content": [{"text": " {{ a }}"}]}]}'),
         ("a.csv", 'messages\n"[{""role"": ""user"", ""content"": "" {{ a }}""}]"'),
     ],
 )
