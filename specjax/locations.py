@@ -1,6 +1,7 @@
 """Paths that may be local or `gs://`."""
 
 import contextlib
+import errno
 import os
 import uuid
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from specjax.errors import InputError
 from specjax.extras import require
 
 Location = str | os.PathLike[str]
+_NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
 def is_remote(location: Location) -> bool:
@@ -69,6 +71,7 @@ def writing(path: object) -> Iterator[None]:
         raise
     except (OSError, ValueError) as error:  # TensorStore's are ValueErrors, with a long tail.
         reason = getattr(error, "strerror", None) or str(error).partition(" [")[0]
+        reason = next((one for one in _NO_ROOM if one in str(error)), reason)
         raise InputError(
             f"cannot write {path} ({reason}); make room or allow it, and run this again"
         ) from error

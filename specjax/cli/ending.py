@@ -1,12 +1,15 @@
 """How a command ends when it cannot finish: with one message or none, and never a traceback."""
 
 import contextlib
+import functools
+import logging
 import os
 import signal
 import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from specjax.errors import InputError
 from specjax.escapes import printable
@@ -17,6 +20,7 @@ _last_words: list[Callable[[], None]] = []
 
 @contextlib.contextmanager
 def ending_plainly() -> Iterator[None]:
+    _drop_echoes_of_failed_writes()
     try:
         with _leaving_on_ctrl_c():
             yield
@@ -51,6 +55,19 @@ def if_cut_short(say: Callable[[], None]) -> Iterator[None]:
 def _say_last_words() -> None:
     with contextlib.suppress(IndexError):  # Of two threads, one gets it.
         _last_words.pop()()
+
+
+@functools.cache
+def _drop_echoes_of_failed_writes() -> None:
+    """Orbax raises such a failure, and then each of its threads and pending writes reports it."""
+    logging.getLogger("absl").addFilter(lambda note: "Error writing" not in note.getMessage())
+    usual = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            usual(unraisable)
+
+    sys.unraisablehook = hook
 
 
 def _fail(message: str, status: int) -> None:

@@ -4,6 +4,7 @@ import collections
 import csv
 import dataclasses
 import itertools
+import logging
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -11,7 +12,13 @@ from typing import Any
 from specjax.errors import InputError
 from specjax.tasks.text_file import MAX_ROW_CHARACTERS, TextFile
 
+logger = logging.getLogger(__name__)
+
 _HEADER_SEARCH_ROWS = 20
+_LATE_HEADER = (
+    "%s, line %d looks like a header, but each line is read as a prompt; if it is a table, delete "
+    "what is above that line, or name it .csv"
+)
 
 
 def field_name(name: str) -> str:
@@ -20,10 +27,16 @@ def field_name(name: str) -> str:
 
 def starts_with_a_header(file: TextFile, key_fields: Collection[str]) -> bool:
     """For a pipe, or a file whose name does not say. In a `.txt`, a lone word is a prompt."""
-    line = file.start().lstrip().partition("\n")[0].rstrip("\r")
-    names = line.split("\t") if "\t" in line else re.split("[,;](?! )", line)
-    has_key = any(field_name(name.strip('"')) in key_fields for name in names)
-    return has_key and (len(names) > 1 or file.suffix != ".txt")
+    lines = enumerate(file.start().splitlines()[:_HEADER_SEARCH_ROWS], 1)
+    for index, (number, line) in enumerate(one for one in lines if one[1].strip()):
+        names = line.split("\t") if "\t" in line else re.split("[,;](?! )", line)
+        if any(field_name(name.strip('"')) in key_fields for name in names):
+            if index == 0 and (len(names) > 1 or file.suffix != ".txt"):
+                return True
+            if len(names) > 1:  # What is above it may be a title, or prompts.
+                logger.warning(_LATE_HEADER, file.name, number)
+                break
+    return False
 
 
 def table_rows(

@@ -120,3 +120,18 @@ def test_past_each_limit_comes_a_refusal_under_a_cap_on_memory_and_time(tmp_path
     errors = [line for line in ended.stderr.splitlines() if line.startswith("Error: ")]
     for message, error in zip(cases.values(), errors, strict=True):
         assert message in error
+
+
+def test_a_checkpoint_that_the_disk_cannot_hold_is_one_message(tmp_path):
+    rows = [{"prompt": f"line {index}"} for index in range(10)]
+    program = (
+        "from resource import RLIMIT_FSIZE, setrlimit; from specjax.cli.main import main; "
+        "from specjax.training.folder import Folder; save = Folder.save; "
+        "Folder.save = lambda *a: (setrlimit(RLIMIT_FSIZE, (20000,) * 2), save(*a)); "
+        "main()"
+    )
+    train = ["train", GENERATE[-1], saved(tmp_path, rows), f"--output={tmp_path}/out", "--steps=1"]
+    ended = subprocess.run([sys.executable, "-c", program, *train, "--max-new-tokens=8"], **PIPES)
+    assert ended.returncode == 2
+    assert "(File too large); make room" in ended.stderr.splitlines()[-1]
+    assert "Traceback" not in ended.stderr

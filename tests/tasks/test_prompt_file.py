@@ -91,6 +91,11 @@ def test_text_that_only_resembles_a_header_is_a_prompt(tmp_path):
         assert read(tmp_path, "a.txt", f"{first}\nb")[0].prompt == first
 
 
+def test_a_header_under_a_title_is_pointed_out_where_no_name_says_table(tmp_path, caplog):
+    assert len(read(tmp_path, "piped", "My prompts\nid,prompt\n1,a")) == 3
+    assert "piped, line 2 looks like a header" in caplog.text
+
+
 def test_a_list_as_pandas_writes_it(tmp_path):
     requests = read(tmp_path, "a.csv", "prompt,stop\na,\"['.', '\\n']\"\nb,[\nc,1")
     assert [one.settings.stop for one in requests] == [(".", "\n"), ("[",), ("1",)]
