@@ -64,6 +64,7 @@ def test_the_commands_run(page, tmp_path, monkeypatch, capsys):
     commands = commands_in(page, "specjax")
     assert commands
     for command in commands:
+        assert "://" not in shrunk(command)  # These tests have the network.
         with pytest.raises(SystemExit) as stopped:
             main([*shlex.split(shrunk(command), comments=True), "--max-new-tokens=8"])
         assert stopped.value.code == 0, command

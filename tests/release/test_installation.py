@@ -85,8 +85,11 @@ def test_from_the_wheel_whatever_becomes_of_the_cache(wheel, tmp_path):
     assert "Warning" not in notes
     assert user.run(*GENERATE)[1] == ""
 
-    refused = user.start("generate", "--target=gs://bucket/model", "Hello")
-    assert "pip install 'gcsfs>=" in refused.communicate()[1]
+    # A metric, since it would need no network even if its package were there.
+    score = "from specjax.tasks.metrics import bleu; bleu(['a'], [['a']])"
+    command = [user.bin / "python", "-I", "-c", score]
+    refused = subprocess.run(command, capture_output=True, text=True)
+    assert "pip install 'datasets>=" in refused.stderr
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a clone")
