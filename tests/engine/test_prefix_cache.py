@@ -76,3 +76,16 @@ def test_the_text_used_longest_ago_makes_room():
         False,
         True,
     ]
+
+
+@pytest.mark.parametrize(("family", "reused"), [("llama", 64), ("t5", 0)])
+def test_of_a_text_too_long_for_the_budget_the_start_is_kept(family, reused, caplog):
+    engine, cold = loaded(family).replace(), loaded(family).replace(prefix_cache_mb=0)
+    ask(engine, HEADER)
+    budget, long = engine.prefixes.size, list(range(10, 110))
+    cache = vars(engine)["prefixes"] = PrefixCache(engine.programs.resumable, budget)
+    for _ in range(2):
+        assert ask(engine, long) == ask(cold, long)
+    assert cache.reused_tokens == reused
+    assert cache.size <= budget
+    assert caplog.text.count("--prefix-cache-mb") == 1
