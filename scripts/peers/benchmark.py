@@ -183,6 +183,7 @@ def _side(answers: Answers, name: str) -> dict[str, Any]:
     own = answers[name]
     beside = INT8 if name.split(", ")[1] in ("int8", "q8_0") else TUNED
     side: dict[str, Any] = {
+        "lossy": beside == INT8,
         "ms_per_token": _ms_per_token(own),
         "tokens": sum(len(one.tokens) for one in own),
         "same_as_plain": sum(

@@ -45,5 +45,6 @@ def _print_report(report: "CheckReport") -> None:
         f"Sampling {word(sampling.passed)}: {sampling.tokens} tokens at temperature "
         f"{sampling.temperature:g}, {sampling.impossible_tokens} of them impossible; "
         f"p = {sampling.rank_p_value:.3g} for their ranks and {sampling.lean_p_value:.3g} for "
-        f"leaning to the draft (below {sampling.threshold:g} fails)."
+        f"leaning to the draft (below {sampling.threshold:g} fails).\n"
+        f"Kernel: {report.kernel}"
     )

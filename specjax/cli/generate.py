@@ -43,6 +43,7 @@ def generate(
     from specjax.engine.encoding import MAX_SAMPLES, samples_of
     from specjax.engine.request import check_whole
     from specjax.engine.scheduler import Scheduler, check_ahead
+    from specjax.kernels import is_quantized
 
     check_whole("num_samples", num_samples, 1, MAX_SAMPLES)
     requests = source.unread(decoding.settings(max_new_tokens))
@@ -50,6 +51,7 @@ def generate(
         raise InputError("give a prompt, or a file of them with --input")
     engine = model.load(batch_size, prefix_cache_mb=prefix_cache_mb)
     check_ahead(engine, engine.rows(requests))
+    lossy = {"lossy": True} if is_quantized(engine.target) else {}
 
     def rows() -> "Iterator[Row]":
         return (sample for row in engine.rows(requests) for sample in samples_of(row, num_samples))
@@ -65,7 +67,7 @@ def generate(
     def print_line(update: "Update") -> None:
         assert update.completion is not None
         sample = {"sample": update.index % num_samples} if num_samples > 1 else {}
-        terminal.print_json(_as_json(update.completion, logprobs, trace) | sample)
+        terminal.print_json(_as_json(update.completion, logprobs, trace) | sample | lossy)
 
     def print_text(update: "Update") -> None:
         if not trace:

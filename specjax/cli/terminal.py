@@ -46,4 +46,7 @@ def print_table(header: Sequence[str] | None, rows: Sequence[Sequence[str]]) -> 
     table = Table(*(header or ()), show_header=header is not None, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*row)
-    console().print(table)
+    out = console()
+    if not out.is_terminal:  # A pipe or a file gets each row on one line.
+        out.width = 10_000
+    out.print(table)

@@ -88,7 +88,7 @@ class Engine:
     def complete(self, requests: Iterable[Prompt | Request]) -> Iterator[Completion]:
         """Completions in the requests' order, each as soon as it and those before it are done.
 
-        A list is checked before any work is done. An iterator is read up to five batches ahead.
+        A list is checked before any work is done. An iterator is read as rows are needed.
         """
         if isinstance(requests, str):
             raise InputError("complete takes a list of prompts; for one, use generate")

@@ -21,6 +21,7 @@ from specjax.drafters import AutoDrafter
 from specjax.engine import Completion, Engine, Request, Settings
 from specjax.engine.completion import all_sound
 from specjax.engine.request import Prompt, check_whole
+from specjax.kernels import describe_kernel
 from specjax.measure.replay import Scores, joined, replay
 from specjax.measure.requests import requests_or_samples
 
@@ -59,6 +60,7 @@ class CheckReport:
     passed: bool
     greedy: GreedyResult
     sampling: SamplingResult
+    kernel: str  # Says if the target is int8, which is then what the output was compared with.
 
 
 def check(
@@ -75,7 +77,8 @@ def check(
         engine = engine.replace(drafter=engine.drafter.inner, verifier=engine.programs.verifier)
     greedy = _check_greedy(engine, [request.replace(temperature=0.0) for request in requests])
     sampling = _check_sampling(engine, requests, sampled_tokens)
-    return CheckReport(greedy.passed and sampling.passed, greedy, sampling)
+    passed = greedy.passed and sampling.passed
+    return CheckReport(passed, greedy, sampling, describe_kernel(engine.target))
 
 
 def _complete(engine: Engine, requests: Sequence[Request]) -> list[Completion]:

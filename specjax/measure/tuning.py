@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from specjax import defaults, machine
 from specjax.checkpoints.fill import weight_bytes
 from specjax.engine import Engine, Request, Settings
-from specjax.engine.encoding import Row
+from specjax.engine.encoding import Row, samples_of
 from specjax.engine.loading import Loaded, draft_name, load, method_for
 from specjax.engine.method import Method
 from specjax.engine.packing import pack
@@ -94,6 +94,7 @@ def tune(
     plain = loaded.plain
     rows = plain.encode(requests_or_samples(plain, prompts, decoding, alone_is_odd=False))
     rows = [row for row in rows if row.settings.max_new_tokens]
+    rows = _filling_a_batch(rows, batch_size)
     sampled = any(row.settings.temperature for row in rows)
     ways = [way for name in named for way in _ways(name, loaded, sampled)]
     engines = [loaded.engine(method_for(**way)) for way in ways]
@@ -121,6 +122,18 @@ def tune(
     }
     where = describe_kernel(plain.target), machine.describe_hardware()
     return TuneReport(chosen, _as_arguments(chosen), candidates, *where)
+
+
+def _filling_a_batch(rows: list[Row], batch_size: int) -> list[Row]:
+    """Whether a draft pays depends on the batch's size, so a smaller one cannot stand in."""
+    if len(rows) >= batch_size:
+        return rows
+    logger.warning(
+        "The prompts are repeated to fill a batch of %d; more would give a surer choice",
+        batch_size,
+    )
+    copies = (samples_of(row, -(-batch_size // len(rows))) for row in rows)
+    return [row for turn in zip(*copies, strict=True) for row in turn][:batch_size]
 
 
 def _ways(name: str, loaded: Loaded, sampled: bool) -> Iterator[Options]:

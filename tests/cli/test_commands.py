@@ -4,8 +4,10 @@ import sys
 
 import pytest
 
+from specjax.cli import terminal
 from specjax.cli.main import main
 from specjax.core.verifiers import VERIFIERS
+from specjax.measure import tuning
 from tests import toys
 
 PAIR = ["--target", "random:llama-tiny", "--draft", "random:llama-tiny:1"]
@@ -151,6 +153,7 @@ def test_an_int8_target_is_called_lossy_and_speculation_is_exact_for_it(run):
     )
     assert "lossy" in note
     assert "lossy" not in quiet
+    assert [json.loads(one).get("lossy") for one in (original, plain)] == [None, True]
     original, plain, drafted = (json.loads(one)["logprobs"] for one in (original, plain, drafted))
     assert plain == pytest.approx(drafted, abs=1e-5)
     assert 0 < abs(plain[0] - original[0]) < 0.1
@@ -170,3 +173,30 @@ def test_tune_tries_each_draft_and_its_choice_is_a_command_line(run):
     chosen = best if best["total_speedup"] > 1.02 else tried["none"]
     assert report["settings"] == chosen["settings"] | {"batch_size": 1}
     assert run("generate", *PAIR[:2], *report["args"], "a")[0] == 0
+
+
+@pytest.mark.thorough
+def test_tune_fills_the_batch_that_it_chooses_for(run, monkeypatch):
+    sizes, compare = [], tuning.compare
+
+    def spy(*arguments, **options):
+        plain, compared = compare(*arguments, **options)
+        sizes.extend(one.batch_size for _, one in compared)
+        return plain, compared
+
+    monkeypatch.setattr(tuning, "compare", spy)
+    code, _, notes = run("tune", *PAIR[:2], "a", "b", "--batch-size=5", "--max-new-tokens=4")
+    assert (code, sizes) == (0, [5, 5])
+    assert "repeated" in notes
+
+
+@pytest.mark.thorough
+def test_a_check_of_an_int8_target_says_that_it_is_lossy(run):
+    small = ["--max-new-tokens=4", "--sampled-tokens=8", "--json"]
+    printed = run("check", *PAIR[:2], "--draft=lookup", "--quantize=int8", "a", *small)[1]
+    assert "lossy" in json.loads(printed)["kernel"]
+
+
+def test_a_table_in_a_pipe_has_a_line_for_each_row(capsys):
+    terminal.print_table(None, [("word " * 40, "end")])
+    assert len(capsys.readouterr().out.splitlines()) == 1
