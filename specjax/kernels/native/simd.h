@@ -127,14 +127,19 @@ __attribute__((always_inline)) inline void Prefetch(const void* from, int64_t by
   }
 }
 
-// For a reader that goes through memory kBytes at a time. A core fetches faster from several pages
-// at once than from one, so the next few are asked for by turns.
+// For a reader that goes through memory kBytes at a time. Zen 5 does best with one plain stream.
+// Older cores fetch faster from several pages at once, so the next few are asked for by turns.
 template <int kBytes>
 __attribute__((always_inline)) inline void StreamAhead(const void* at) {
-  constexpr uintptr_t kPage = 4096, kPages = 4, kWindow = kPages * kPage;
+  constexpr uintptr_t kPage = 4096;
+#if defined(__SSE4A__) && defined(__AVX512F__)  // AMD, from Zen 4 on.
+  Prefetch(at, kBytes, kPage);
+#else
+  constexpr uintptr_t kPages = 4, kWindow = kPages * kPage;
   const uintptr_t within = reinterpret_cast<uintptr_t>(at) % kWindow, step = within / kBytes;
   Prefetch<2>(at, kBytes, kWindow - within + step % kPages * kPage + step / kPages * kBytes);
   Prefetch(at, kBytes, 512);
+#endif
 }
 
 inline float Widen(Bf16 value) {
