@@ -24,7 +24,8 @@ from specjax.versioned import read_versioned, write_versioned
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-FEWEST_SAMPLES, MOST_SAMPLES, SECONDS = 3, 12, 2.0
+FEWEST_SAMPLES, MOST_SAMPLES, SECONDS = 5, 12, 2.0
+LEAST_EXTRA = 0.04  # Of a plain step. A draft that seemed free would be kept however poor it was.
 HOPELESS = 0.8  # Once a round costs this share of a plain step for each token, more cannot pay.
 
 
@@ -102,12 +103,23 @@ class Prices:
                 break
             samples.append([seconds(size) for size in sizes])
 
-        # Other work on the machine only ever adds time, and a larger draft cannot cost less.
-        least = np.minimum.accumulate(np.min(samples, axis=0)[::-1])[::-1]
-        least -= min(least[0] / 2, *(seconds(0, rounds=0) for _ in range(3)))  # The call itself.
-        slope = (least[-1] - least[0]) / sizes[-1]
+        typical = typical_costs(np.array(samples))
+        call = min(seconds(0, rounds=0) for _ in range(3))
+        typical -= min(call, typical[0] / 2)
+        slope = (typical[-1] - typical[0]) / sizes[-1]
         beyond = np.maximum(np.arange(most + 1) - sizes[-1], 0)
-        return (np.interp(range(most + 1), sizes, least) + slope * beyond).tolist()
+        return (np.interp(range(most + 1), sizes, typical) + slope * beyond).tolist()
+
+
+def typical_costs(samples: np.ndarray) -> np.ndarray:
+    """From seconds by [sweep, size], the first size being no draft. A larger one never costs less.
+
+    A shared machine has fast spells as well as slow ones, so sizes are compared within a sweep.
+    """
+    pace = np.mean(samples, axis=1, keepdims=True)
+    costs = np.median(samples / pace, axis=0) * np.median(pace)
+    costs[1:] = np.maximum(costs[1:], (1 + LEAST_EXTRA) * costs[0])
+    return (np.maximum.accumulate(costs) + np.minimum.accumulate(costs[::-1])[::-1]) / 2
 
 
 def _agreed(decision: bool) -> bool:

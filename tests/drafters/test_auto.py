@@ -8,7 +8,7 @@ import specjax
 from specjax import Engine, machine
 from specjax.core import verify_block
 from specjax.drafters import AutoDrafter
-from specjax.engine.calibration import Prices
+from specjax.engine.calibration import Prices, typical_costs
 from tests import toys
 
 TARGET = toys.constant([9, 0, 0])
@@ -104,3 +104,18 @@ def test_costs_are_measured_once_and_again_if_their_file_is_damaged(tmp_path, mo
     assert (np.diff(saved["seconds"], prepend=0) >= 0).all()
     file.write_text('{"format_version": 1, "seconds": [[0]]}')
     assert use() == 2
+
+
+@pytest.mark.parametrize("spell", [0.6, 2.0], ids=["fast", "slow"])
+@pytest.mark.parametrize("start", range(0, 20, 3))
+def test_a_spell_of_another_speed_does_not_bend_the_costs(spell, start):
+    true = np.array([20.0, 23.0, 25.0, 27.0, 30.0])
+    samples = np.tile(true, 5)
+    samples[start : start + 4] *= spell
+    costs = typical_costs(samples.reshape(5, 5))
+    assert costs / costs[0] == pytest.approx(true / true[0])
+
+
+def test_no_draft_is_free_and_a_longer_one_is_never_cheaper():
+    costs = typical_costs(np.array([[20.0, 19.0, 26.0, 24.0]]))
+    assert costs == pytest.approx([20, 20.8, 25, 25])
