@@ -60,7 +60,8 @@ def _say_last_words() -> None:
 @functools.cache
 def _drop_echoes_of_failed_writes() -> None:
     """Orbax raises such a failure, and then each of its threads and pending writes reports it."""
-    logging.getLogger("absl").addFilter(lambda note: "Error writing" not in note.getMessage())
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(lambda note: "Error writing" not in note.getMessage())
     usual = sys.unraisablehook
 
     def hook(unraisable: Any) -> None:

@@ -1,5 +1,7 @@
 """Whole commands in processes of their own, under signals, closed pipes and caps."""
 
+import asyncio
+import contextlib
 import json
 import os
 import signal
@@ -8,6 +10,8 @@ import sys
 import time
 
 import pytest
+
+from specjax.cli.ending import ending_plainly
 
 pytestmark = pytest.mark.thorough
 GENERATE = [sys.executable, "-m", "specjax", "generate", "--target=random:llama-tiny"]
@@ -135,3 +139,11 @@ def test_a_checkpoint_that_the_disk_cannot_hold_is_one_message(tmp_path):
     assert ended.returncode == 2
     assert "(File too large); make room" in ended.stderr.splitlines()[-1]
     assert "Traceback" not in ended.stderr
+
+
+def test_writes_that_fail_beside_the_first_are_not_reported_again(caplog):
+    """Orbax leaves such futures behind only now and then, so one is made here."""
+    with ending_plainly(), contextlib.closing(asyncio.new_event_loop()) as loop:
+        for message in ('OUT_OF_RANGE: Error writing "weights/0.0"', "something else"):
+            loop.create_future().set_exception(ValueError(message))
+    assert [str(note.exc_info[1]) for note in caplog.records] == ["something else"]
