@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from specjax.errors import InputError
 from specjax.training.recipe import Recipe
 
-PRESETS = ("tiny", "cpu", "tpu")
+ONE_CARD = ("h100", "")  # The topology and mesh of a `gpu` preset: any card of 80 GB.
 HERE = Path(__file__).parent
 
 
@@ -26,8 +26,8 @@ def _with_defaults(defaults: dict[str, Any], fields: dict[str, Any]) -> ConfigDi
 
 
 def pick(preset: str, **by_preset: Any) -> Any:
-    if preset not in PRESETS:
-        raise InputError(f"give FILE.py:PRESET, with one of {', '.join(PRESETS)}; not {preset!r}")
+    if preset not in by_preset:
+        raise InputError(f"give FILE.py:PRESET, with one of {', '.join(by_preset)}; not {preset!r}")
     return by_preset[preset]
 
 
@@ -109,7 +109,7 @@ def experiment(
     trainings: dict[str, ConfigDict] | None = None,
 ) -> ConfigDict:
     """`tpu` is that preset's topology and mesh."""
-    topology, mesh = tpu if preset == "tpu" else ("", "")
+    topology, mesh = {"tpu": tpu, "gpu": ONE_CARD}.get(preset, ("", ""))
     return ConfigDict(
         {
             "name": name,
@@ -127,7 +127,7 @@ def experiment(
             "draft_sharding": "auto",
             "verifier": verifier,
             "seed": 0,
-            "scoring_batch_size": pick(preset, tiny=2, cpu=25, tpu=16),
+            "scoring_batch_size": pick(preset, tiny=2, cpu=25, tpu=16, gpu=16),
             "ngram_examples": 20_000,
             "run_code": run_code,
         }

@@ -65,3 +65,23 @@ def small_for_xxl(name: str, data: str, max_source_tokens: int, examples: int) -
         scored=500,
     )
     return experiment(name, "tpu", {"xxl": measured}, SIXTEEN_CHIPS, trainings=trainings)
+
+
+def small_for_flan_xxl(name: str, data: str, max_source_tokens: int, examples: int) -> ConfigDict:
+    """For one card, which cannot fine-tune XXL. Flan-T5 has learnt these tasks already."""
+    target, small = FLAN + "xxl", FLAN + "small"
+    taught = task(data, "flan", split="train", max_source_tokens=max_source_tokens)
+    after = training(
+        target, taught, small, examples=examples, data="draft", steps=5000, evaluations=20
+    )
+    measured = before_and_after(
+        target,
+        small,
+        ["after"],
+        task(data, "flan", max_source_tokens=max_source_tokens),
+        k=7,
+        temperatures=(0.0, 1.0),
+        timed=200,
+        scored=500,
+    )
+    return experiment(name, "gpu", {"xxl": measured}, trainings={"after": after})

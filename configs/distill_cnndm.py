@@ -34,4 +34,5 @@ def get_config(preset: str = "") -> ConfigDict:
         tiny=distill.tiny(NAME, "t5", _articles("train", 24), _articles("test", 24)),
         cpu=_cpu(),
         tpu=distill.small_for_xxl(NAME, "cnn_dailymail", 500, examples=280_000),
+        gpu=distill.small_for_flan_xxl(NAME, "cnn_dailymail", 500, examples=80_000),
     )

@@ -37,4 +37,5 @@ def get_config(preset: str = "") -> ConfigDict:
         tiny=distill.tiny(NAME, "t5", short("train"), short("test")),
         cpu=_cpu(),
         tpu=distill.small_for_xxl(NAME, "wmt_ende", 256, examples=1_000_000),
+        gpu=distill.small_for_flan_xxl(NAME, "wmt_ende", 256, examples=80_000),
     )

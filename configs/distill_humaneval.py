@@ -43,16 +43,17 @@ def _cpu() -> ConfigDict:
     return experiment(NAME, "cpu", {"llama": whole, "shallow": shallow}, trainings=trainings)
 
 
-def _tpu() -> ConfigDict:
-    target, small = "meta-llama/Llama-3.1-70B", "meta-llama/Llama-3.2-1B"
-    after = _training(target, small, max_new_tokens=512, steps=500, data="mix")
+def _llama(preset: str, size: str, **recipe: Any) -> ConfigDict:
+    target, small = f"meta-llama/Llama-3.1-{size}", "meta-llama/Llama-3.2-1B"
+    after = _training(target, small, max_new_tokens=512, steps=500, data="mix", **recipe)
     measured = distill.before_and_after(
         target, small, ["after"], task("humaneval"), k=4, timed=164, scored=164, max_new_tokens=512
     )
-    return experiment(NAME, "tpu", {"llama": measured}, SIXTEEN_CHIPS, trainings={"after": after})
+    return experiment(NAME, preset, {"llama": measured}, SIXTEEN_CHIPS, trainings={"after": after})
 
 
 def get_config(preset: str = "") -> ConfigDict:
     taught = task("mbpp", split="train", max_source_tokens=24)
     tiny = distill.tiny(NAME, "llama", taught, task("humaneval"))
-    return pick(preset, tiny=tiny, cpu=_cpu(), tpu=_tpu())
+    one_card = _llama("gpu", "8B", batch_size=4, accumulate=4)
+    return pick(preset, tiny=tiny, cpu=_cpu(), tpu=_llama("tpu", "70B"), gpu=one_card)

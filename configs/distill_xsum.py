@@ -62,4 +62,5 @@ def get_config(preset: str = "") -> ConfigDict:
         tiny=_tiny(),
         cpu=_cpu(),
         tpu=distill.small_for_xxl(NAME, "xsum", 500, examples=200_000),
+        gpu=distill.small_for_flan_xxl(NAME, "xsum", 500, examples=80_000),
     )

@@ -29,16 +29,14 @@ def tables_2_and_4(
         size: draft(FLAN + size, gamma[size, 0.0], gamma[size, 1.0])
         for size in ("small", "base", "large")
     }
+    xxl = family(FLAN, "flan", "xxl", papers, timed=200, scored=500, scored_drafts=("small",))
     studies = pick(
         preset,
         tiny={
             "t5": tiny_study("t5", task(data, "t5", max_source_tokens=24), temperatures=(0.0, 1.0))
         },
         cpu={"t5": on_cpu(T5, "t5", scored_drafts=("small",)), "flan": on_cpu(FLAN, "flan")},
-        tpu={
-            "xxl": family(
-                FLAN, "flan", "xxl", papers, timed=200, scored=500, scored_drafts=("small",)
-            )
-        },
+        tpu={"xxl": xxl},
+        gpu={"xxl": xxl},
     )
     return experiment(name, preset, studies, ONE_CHIP_A_ROW)

@@ -30,6 +30,7 @@ def _studies(
 
 def get_config(preset: str = "") -> ConfigDict:
     ngrams = {name: draft(name) for name in NGRAMS}
+    xxl = _studies(FLAN, "flan", "xxl", ("small", "base", "large"), 500, 200)
     studies = pick(
         preset,
         tiny={
@@ -38,6 +39,7 @@ def get_config(preset: str = "") -> ConfigDict:
             )
         },
         cpu=_studies(T5, "t5", "large", ("small", "base"), 200, 50),
-        tpu=_studies(FLAN, "flan", "xxl", ("small", "base", "large"), 500, 200),
+        tpu=xxl,
+        gpu=xxl,
     )
     return experiment("leviathan_alpha", preset, studies)

@@ -43,6 +43,7 @@ def _studies(
 
 def get_config(preset: str = "") -> ConfigDict:
     drafts = {"bigram": draft("bigram", (1, 2)), "small": draft("random:t5-tiny", (2,), layers=1)}
+    xxl = (FLAN, "flan", "xxl", ("base", "large"), 5, (1, 3, 5, 7, 9, 12))
     studies = pick(
         preset,
         tiny={
@@ -51,8 +52,7 @@ def get_config(preset: str = "") -> ConfigDict:
             )
         },
         cpu=_studies(T5, "t5", "large", ("base",), CPU_K, (1, 2, 3, 4, 6, 8), (1, 4, 16, 32)),
-        tpu=_studies(
-            FLAN, "flan", "xxl", ("base", "large"), 5, (1, 3, 5, 7, 9, 12), (1, 4, 16, 64)
-        ),
+        tpu=_studies(*xxl, (1, 4, 16, 64)),
+        gpu=_studies(*xxl, (1, 4, 16, 32)),
     )
     return experiment("sweep", preset, studies)

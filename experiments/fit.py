@@ -27,20 +27,19 @@ def check_fit(config: ConfigDict) -> list[Json]:
     if not config.topology:
         raise InputError("this config names no topology; set one, as in --config.topology=v4:2x2x1")
     topology = Topology.parse(config.topology)
-    if not topology.is_tpu:
-        raise InputError(
-            "only a TPU can be compiled for without one; `specjax plan` estimates GPUs"
-        )
     topology.mesh_shape(config.mesh or "model=1")
     devices = topology.devices()
-    capacity = devices[0].device_memory_bytes_limit
+    capacity = topology.capacity(devices)
     lines = []
     for name, trains in dict.fromkeys(
         (c.study, c.kind == "training") for c in chosen_cells(config)
     ):
         print(f"Compiling the {'training' if trains else 'study'} {name}", file=sys.stderr)
         try:
-            needed = (_bytes_to_train if trains else _bytes_needed)(config, name, devices)
+            if trains:
+                needed: int | None = _bytes_to_train(config, name, devices)
+            else:
+                needed = _bytes_needed(config, name, devices, capacity)
         except jax.errors.JaxRuntimeError as error:
             if not compiled.is_out_of_memory(error):
                 raise
@@ -70,7 +69,7 @@ def _bytes_to_train(config: ConfigDict, name: str, devices: list) -> int:
     )
 
 
-def _bytes_needed(config: ConfigDict, name: str, devices: list) -> int:
+def _bytes_needed(config: ConfigDict, name: str, devices: list, capacity: int) -> int:
     """Memory grows with K and the batch, so each draft is compiled at the largest of both."""
     study = config.studies[name]
     models = DeclaredModels(config, study, devices)
@@ -82,7 +81,7 @@ def _bytes_needed(config: ConfigDict, name: str, devices: list) -> int:
 
     # A study keeps all its models loaded, whichever a program uses.
     weights = bytes_per_device(list(map(models.model, models.names)))
-    if weights > devices[0].device_memory_bytes_limit:
+    if weights > capacity:
         return weights
 
     programs, timers = [], 0

@@ -13,7 +13,8 @@ from experiments.trainings import Open, outlining
 from specjax import Engine
 from specjax.checkpoints import ByteTokenizer, Checkpoint, Tokenizer, load_model, open_checkpoint
 from specjax.checkpoints.checkpoint import open_target
-from specjax.checkpoints.loading import check_dtype, declare_model
+from specjax.checkpoints.kernel_choice import wanted_backend
+from specjax.checkpoints.loading import check_dtype, outline_model
 from specjax.core import Verifier
 from specjax.core.lossy import Simulated
 from specjax.drafters import fit_ngram
@@ -21,6 +22,7 @@ from specjax.engine.compile_cache import enable_compile_cache
 from specjax.engine.factories import verifier_named
 from specjax.engine.loading import require_fit
 from specjax.engine.meshes import make_mesh, partitionings
+from specjax.planning.outlines import without_values
 
 
 class Models:
@@ -119,19 +121,16 @@ class DeclaredModels(Models):
         self.tokenizer = ByteTokenizer()
 
     def engine(self, label: str, k: int) -> Engine:
-        """A drafter's own tables cannot be put on devices that are not here."""
-
-        def declared(leaf: Any) -> Any:
-            return jax.eval_shape(lambda: leaf) if isinstance(leaf, jax.Array) else leaf
-
         engine = super().engine(label, k)
-        return engine.replace(drafter=jax.tree.map(declared, engine.drafter))
+        return engine.replace(drafter=without_values(engine.drafter))
 
     def _devices(self) -> Sequence[Any]:
         return self._described
 
     def _load(self, name: str) -> Any:
-        return declare_model(self.checkpoints[name].config, self._config.dtype, self._layouts[name])
+        shape, dtype, layout = self.checkpoints[name].config, self._config.dtype, self._layouts[name]
+        backend = wanted_backend(self._config.kernel, dtype, layout.mesh, [shape])
+        return outline_model(shape, dtype, layout, backend)
 
     def _count(self, name: str) -> Any:
         counted = super()._count(name)
@@ -150,6 +149,7 @@ SHAPE_OF = {
         for size in ("small", "base", "large", "xl", "xxl")
     },
     "meta-llama/Llama-3.1-70B": "random:llama-70b",
+    "meta-llama/Llama-3.1-8B": "random:llama-8b",
     "meta-llama/Llama-3.1-8B-Instruct": "random:llama-8b",
     "meta-llama/Llama-3.2-1B": "random:llama-1b",
     "meta-llama/Llama-3.2-1B-Instruct": "random:llama-1b",

@@ -19,7 +19,8 @@ from experiments.results import Summary
 from experiments.trainings import opening_in, outlining, run_training, task_of
 from experiments.workdir import Json, Workdir, load, save
 from specjax import cluster
-from specjax.checkpoints.fill import runs_natively
+from specjax.checkpoints.kernel_choice import choose_backend
+from specjax.engine.meshes import make_mesh
 from specjax.kernels import describe_kernel, kernel_name
 from specjax.locations import Location, as_path, write_atomically
 
@@ -60,8 +61,8 @@ def run(config: ConfigDict, folder: Location) -> Summary:
 def _train(cell: Cell, config: ConfigDict, work: Workdir, commit: str | None) -> None:
     print(cell.name, file=sys.stderr)
     result, checkpoints = run_training(config, cell.study, work.path)
-    native = runs_natively(config.kernel, config.dtype, on_mesh=bool(config.mesh))
-    result["provenance"] = provenance(checkpoints, kernel_name(native), commit)
+    backend = choose_backend(config.kernel, config.dtype, make_mesh(config.mesh or None))
+    result["provenance"] = provenance(checkpoints, kernel_name(backend), commit)
     cluster.on_leader(lambda: save(work.cell_file(cell.name), result))
 
 

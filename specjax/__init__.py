@@ -65,11 +65,13 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that `specjax --help` does not wait for JAX."""
-    if name in _MODULES:
-        return importlib.import_module(f"specjax.{_MODULES[name]}")
-    if name in __all__:
-        return getattr(importlib.import_module(f"specjax.{_HOMES.get(name, 'engine')}"), name)
-    raise AttributeError(f"module 'specjax' has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module 'specjax' has no attribute {name!r}")
+    try:
+        module = importlib.import_module(f"specjax.{(_MODULES | _HOMES).get(name, 'engine')}")
+    except AttributeError as error:  # Python would take it to mean that `name` does not exist.
+        raise ImportError(f"specjax.{name} cannot be imported: {error}") from error
+    return module if name in _MODULES else getattr(module, name)
 
 
 def __dir__() -> list[str]:

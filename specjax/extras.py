@@ -13,15 +13,16 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise InputError(
-            f"this needs the package {error.name}, of the extra {extra}; run: {_command(extra)}"
+            f"this needs the package {error.name}, of the extra {extra}; run: "
+            f"{install_command(extra)}"
         ) from error
 
 
-def _command(extra: str) -> str:
+def install_command(extra: str) -> str:
     """It names the packages: there may be no clone, and `specjax` on PyPI is another project."""
     try:
         declared = [line.partition(";") for line in importlib.metadata.requires("specjax") or ()]
     except importlib.metadata.PackageNotFoundError:  # Run from a clone, without installing.
         declared = []
-    packages = [name.strip() for name, _, marker in declared if extra in marker]
+    packages = [name.strip() for name, _, marker in declared if f"'{extra}'" in marker.replace('"', "'")]
     return shlex.join(["pip", "install", *(packages or [f".[{extra}]"])])

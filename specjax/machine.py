@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import jax
-import platformdirs
 import psutil
 
 
@@ -33,7 +32,10 @@ def cache_dir() -> Path:
 
     Both hold machine code, and a home folder may be shared, so each processor has its own.
     """
-    root = os.environ.get("SPECJAX_CACHE_DIR") or platformdirs.user_cache_dir("specjax")
+    if not (root := os.environ.get("SPECJAX_CACHE_DIR")):
+        import platformdirs  # The accelerator benchmark runs from a clone, where it may be missing.
+
+        root = platformdirs.user_cache_dir("specjax")
     features = [_processor().get(name) for name in ("model name", "model", "flags", "Features")]
     digest = hashlib.sha256(repr(features).encode()).hexdigest()[:12]
     return Path(os.path.expanduser(root)) / f"{platform.machine()}-{digest}"

@@ -57,9 +57,9 @@ def tiny_checkpoint(family: str) -> Checkpoint:
 
 
 @functools.cache
-def tiny_target(family: str, mesh: str | None = None) -> Transformer:
+def tiny_target(family: str, mesh: str | None = None, kernel: str = "auto") -> Transformer:
     layout = Partitioning(make_mesh(mesh))
-    return load_model(tiny_checkpoint(family), "float32", partitioning=layout)
+    return load_model(tiny_checkpoint(family), "float32", kernel, layout)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +69,7 @@ class Contract:
     make_drafter: Callable[[Transformer], Drafter | None]
     verifier: Verifier | None = None
     family: str = "llama"
+    kernel: str = "auto"  # On a CPU, "xla" tests a GPU's programs, and "pallas" a TPU's.
 
     def check(self, mesh: str | None = None) -> None:
         """Every clause; the last if `mesh` is given, which needs that many devices."""
@@ -149,7 +150,7 @@ class Contract:
         return Engine(tiny_target(self.family), batch_size=BATCH_SIZE)
 
     def _engine_on(self, mesh: str | None) -> Engine:
-        target = tiny_target(self.family, mesh)
+        target = tiny_target(self.family, mesh, self.kernel)
         drafter = self.make_drafter(target)
         return Engine(target, drafter, verifier=self.verifier, batch_size=BATCH_SIZE)
 

@@ -17,7 +17,9 @@ from specjax import InputError
 class GpuHost(Hosts):
     """Under Slurm the nodes share the login node's home folder, so there is one host to reach."""
 
-    extra = "cuda"
+    @property
+    def extra(self) -> str:
+        return {12: "cuda", 13: "cuda13"}[self.options.cuda]
 
     def execute(self, script: str, everywhere: bool = True, capture: bool = False) -> str:
         shell = ["ssh", "--", self.options.host] if self.options.host else ["bash", "-c"]
@@ -64,6 +66,7 @@ def main(argv: Sequence[str]) -> int:
     add = parser.add_argument
     add("--host", metavar="[USER@]HOST", help="reached by ssh; by default this machine")
     add("--slurm", action="store_true", help="submit a job")
+    add("--cuda", type=int, choices=(12, 13), default=12, help="13 needs driver 580 or later")
     add("--nodes", type=int, default=1)
     add("--gpus-per-node", type=int, default=1)
     add(

@@ -23,7 +23,9 @@ LABEL = ("created-by", "specjax")  # Only a TPU that has it is ever deleted.
 
 
 class TpuSlice(Hosts):
-    extra = "tpu"
+    @property
+    def extra(self) -> str:
+        return "tpu"
     _exists = False  # As far as this launch has seen.
 
     def execute(self, script: str, everywhere: bool = True, capture: bool = False) -> str:

@@ -1,6 +1,5 @@
 """Gives values to a declared model, in the layout that its kernels and its mesh want."""
 
-import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,15 +10,12 @@ import numpy as np
 from flax import nnx
 
 from specjax.checkpoints.random_weights import Index, RandomWeights
-from specjax.errors import InputError
-from specjax.kernels import build
 from specjax.kernels.arena import Arena
+from specjax.kernels.backend import CPU_XLA, Backend
 from specjax.kernels.layouts import pack, quantized
+from specjax.models.joining import Sublayer, sublayers
 from specjax.models.layers import Linear, declared_weights
 
-logger = logging.getLogger(__name__)
-
-KERNELS = ("auto", "native", "xla", "cudnn")
 # A part of a weight, from its path, its declaration and a slice of each axis.
 ReadWeight = Callable[[str, nnx.Param, Index], np.ndarray]
 
@@ -46,59 +42,48 @@ def _sum_of_bits(array: jax.Array) -> jax.Array:
     return bits.sum(dtype=jnp.uint32)
 
 
-def suits_native(dtype: str, on_mesh: bool) -> bool:
-    return dtype == "bfloat16" and jax.default_backend() == "cpu" and not on_mesh
-
-
-def runs_natively(kernel: str, dtype: str, on_mesh: bool = False) -> bool:
-    """Whether weights are packed for the native kernel, or stay plain for XLA."""
-    if kernel not in KERNELS:
-        raise InputError(f"kernel must be one of {', '.join(KERNELS)}, not {kernel!r}")
-    if kernel == "cudnn" and (dtype != "bfloat16" or jax.default_backend() != "gpu" or on_mesh):
-        raise InputError("cudnn is for bfloat16 on a GPU, with no mesh; use kernel 'auto' or 'xla'")
-    applies = suits_native(dtype, on_mesh)
-    if kernel == "native" and not applies:
-        raise InputError(
-            "the native kernel is for bfloat16 on a CPU, with no mesh; use kernel 'auto' or 'xla'"
-        )
-    if kernel == "xla" or not applies:
-        return False
-    try:
-        build.load_library()
-    except build.KernelUnavailableError as error:
-        if kernel == "native":
-            raise InputError(f"the native kernel is unavailable: {error}") from error
-        logger.warning("Using plain XLA, which is slower than the native kernel: %s", error)
-        return False
-    return True
-
-
-def fill(model: nnx.Module, read: ReadWeight, native: bool = False, int8: bool = False) -> None:
+def fill(
+    model: nnx.Module, read: ReadWeight, backend: Backend = CPU_XLA, int8: bool = False
+) -> None:
     """Reads every weight into `model`. `int8` applies to those that are multiplied by."""
+    unread = {id(weight): (path, weight) for path, weight in declared_weights(model).items()}
     multiplied = {id(node.weight) for _, node in nnx.iter_graph(model) if isinstance(node, Linear)}
+    # Joined and large weights come first: their temporary copies then find memory still empty.
+    for sublayer in sublayers(model) if backend.straight_line else ():
+        _read_joined(sublayer, read, unread, int8)
     arena = Arena()
-    # Largest first: its temporary copies then come while memory is still empty.
-    weights = sorted(declared_weights(model).items(), key=lambda item: -weight_bytes(item[1]))
-    for path, weight in weights:
+    for path, weight in sorted(unread.values(), key=lambda item: -weight_bytes(item[1])):
         declared, to_int8 = weight.get_value(), int8 and id(weight) in multiplied
-        if native and declared.dtype == jnp.bfloat16:
+        if backend.is_native and declared.dtype == jnp.bfloat16:
             axes = (*weight.logical_axes, None, None)
             packed = pack(_read_whole(read, path, weight), to_int8, arena)
             weight.set_metadata(unpacked_shape=declared.shape, logical_axes=axes)
             weight.set_value(packed)
-            continue
-        paths = [path]
-        if weight.logical_axes[0] == "layer":
-            paths = [path.replace(".all.", f".{layer}.") for layer in range(len(declared))]
-        if declared.sharding is None:
-            array = jax.device_put(
-                np.array(_read_whole(read, path, weight), declared.dtype, order="C")
-            )
-        elif isinstance(read, RandomWeights):
-            array = read.on_devices(paths, weight)
         else:
-            array = _read_shards(read, paths, weight)
-        weight.set_value(jax.block_until_ready(quantized(array) if to_int8 else array))
+            array = _on_devices(read, path, weight)
+            weight.set_value(jax.block_until_ready(quantized(array) if to_int8 else array))
+
+
+def _read_joined(sublayer: Sublayer, read: ReadWeight, unread: dict, int8: bool) -> None:
+    for layer in sublayer.to_join().values():
+        for weight in declared_weights(layer).values():
+            weight.set_value(_on_devices(read, *unread.pop(id(weight))))
+    sublayer.join()
+    if sublayer.joined is not None:
+        weight = sublayer.joined.linear.weight
+        array = weight.get_value()
+        weight.set_value(jax.block_until_ready(quantized(array) if int8 else array))
+
+
+def _on_devices(read: ReadWeight, path: str, weight: nnx.Param) -> jax.Array:
+    declared, paths = weight.get_value(), [path]
+    if weight.logical_axes[0] == "layer":
+        paths = [path.replace(".all.", f".{layer}.") for layer in range(len(declared))]
+    if declared.sharding is None:
+        return jax.device_put(np.array(_read_whole(read, path, weight), declared.dtype, order="C"))
+    if isinstance(read, RandomWeights):
+        return read.on_devices(paths, weight)
+    return _read_shards(read, paths, weight)
 
 
 def _read_whole(read: ReadWeight, path: str, weight: nnx.Param) -> np.ndarray:

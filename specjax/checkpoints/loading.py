@@ -3,16 +3,23 @@
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+from flax import nnx
 
 from specjax import cluster, machine
 from specjax.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from specjax.checkpoints.fill import bytes_per_device, fill, runs_natively, suits_native
+from specjax.checkpoints.fill import bytes_per_device, fill, weight_bytes
+from specjax.checkpoints.kernel_choice import available, default_backend, wanted_backend
 from specjax.errors import InputError
+from specjax.kernels.backend import Backend
+from specjax.kernels.layouts import quantized_shape
 from specjax.locations import Location
 from specjax.models import Config, T5Config, Transformer
+from specjax.models.joining import sublayers
+from specjax.models.layers import Linear
 from specjax.models.partitioning import UNSPLIT, Partitioning
 
 DTYPES = ("bfloat16", "float32")
+SMALL_LAYER_BYTES, MOST_UNROLLED_LAYERS = 40e6, 32  # On each chip; beyond that, compiling is slow.
 
 
 def check_dtype(dtype: str, checkpoints: Sequence[Checkpoint]) -> None:
@@ -27,11 +34,40 @@ def check_quantize(value: str, name: str = "quantize", also: Sequence[str] = ())
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
-def declare_model(config: Config, dtype: str, partitioning: Partitioning = UNSPLIT) -> Transformer:
-    """A model with shapes and shardings but no values, to fill or to compile for."""
-    model = config.build(jnp.dtype(dtype))
-    model.partition(partitioning)
+def declare_model(
+    config: Config, dtype: str, partitioning: Partitioning = UNSPLIT, backend: Backend | None = None
+) -> Transformer:
+    """A model with shapes and shardings but no values, to fill.
+
+    With no `backend` it is laid out for training, on plain XLA.
+    """
+    model, stacked = config.build(jnp.dtype(dtype)), partitioning.stacks_layers
+    if stacked and backend is not None and backend.straight_line:
+        stacked = backend.platform == "tpu" and not _has_small_layers(model, partitioning)
+    model.lay_out(partitioning, backend or default_backend(partitioning.mesh), stacked)
     return model
+
+
+def outline_model(
+    config: Config, dtype: str, partitioning: Partitioning, backend: Backend, int8: bool = False
+) -> Transformer:
+    """The shapes of the model that loading gives on a mesh, to compile for."""
+    model = declare_model(config, dtype, partitioning, backend)
+    for sublayer in sublayers(model) if backend.straight_line else ():
+        sublayer.join()
+    for _, layer in list(nnx.iter_graph(model)) if int8 else ():
+        if isinstance(layer, Linear):
+            layer.weight.set_value(quantized_shape(layer.weight.get_value()))
+    return model
+
+
+def _has_small_layers(model: Transformer, partitioning: Partitioning) -> bool:
+    """A TPU cannot fetch a layer ahead across the turn of a loop, which a small one feels most."""
+    assert partitioning.mesh is not None
+    blocks = getattr(model, "blocks", ())
+    shards = partitioning.mesh.shape["model"] if partitioning.splits_weights else 1
+    size = weight_bytes(blocks) / shards
+    return len(blocks) <= MOST_UNROLLED_LAYERS and size < len(blocks) * SMALL_LAYER_BYTES
 
 
 def load_models(
@@ -49,13 +85,17 @@ def load_models(
     cluster.keep_libtpu_offline()
     layouts = partitionings or [UNSPLIT] * len(checkpoints)
     mesh = layouts[0].mesh
-    models = [declare_model(c.config, dtype, p) for c, p in zip(checkpoints, layouts, strict=True)]
+    wanted = wanted_backend(kernel, dtype, mesh, [one.config for one in checkpoints])
+    models = [
+        declare_model(one.config, dtype, layout, wanted)
+        for one, layout in zip(checkpoints, layouts, strict=True)
+    ]
 
     def in_int8(native: bool) -> list[bool]:
         return [q == "int8" or (q == "auto" and native) for q in quantize or ["none"] * len(models)]
 
     # The kernel is not built yet, so that a refusal comes at once.
-    expected = in_int8(kernel != "xla" and suits_native(dtype, on_mesh=mesh is not None))
+    expected = in_int8(wanted.is_native)
     sizes = zip(map(bytes_per_device, models), expected, strict=True)
     needed = sum(size // jnp.dtype(dtype).itemsize if int8 else size for size, int8 in sizes)
     free = machine.free_memory(mesh)
@@ -67,13 +107,11 @@ def load_models(
             "splits it over more memory"
         )
     opened = [checkpoint.open_weights() for checkpoint in checkpoints]
-    native = runs_natively(kernel, dtype, on_mesh=mesh is not None)
+    backend = available(wanted, kernel)
     for index, (config, read) in enumerate(opened):
-        if config != models[index].config:
-            models[index] = declare_model(config, dtype, layouts[index])
-        fill(models[index], read, native, in_int8(native)[index])
-        if kernel == "cudnn":
-            models[index].fuse_attention()
+        if (config, backend) != (models[index].config, wanted):
+            models[index] = declare_model(config, dtype, layouts[index], backend)
+        fill(models[index], read, backend, in_int8(backend.is_native)[index])
     return models
 
 
@@ -84,6 +122,6 @@ def load_model(
     partitioning: Partitioning = UNSPLIT,
     quantize: str = "none",
 ) -> Transformer:
-    """A model for the pure layer. `kernel` is one of `fill.KERNELS`; int8 is lossy."""
+    """A model for the pure layer. `kernel` is one of `kernel_choice.KERNELS`; int8 is lossy."""
     check_quantize(quantize)
     return load_models([open_checkpoint(name)], dtype, kernel, [partitioning], [quantize])[0]

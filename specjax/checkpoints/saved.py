@@ -30,6 +30,7 @@ from specjax.kernels.layouts import is_packed, unpack
 from specjax.locations import Location, as_path, names_in, reading, writing
 from specjax.models import Config, GPT2Config, LlamaConfig, RopeScaling, T5Config, Transformer
 from specjax.models.heads import EagleConfig, HeadsConfig, MedusaConfig
+from specjax.models.joining import weights_apart
 from specjax.models.layers import declared_weights
 from specjax.models.network import Network
 from specjax.versioned import read_versioned, write_versioned
@@ -76,10 +77,10 @@ def write_network(
     """Replaces what an earlier try left. `trained` says how the weights came to be."""
     import orbax.checkpoint as ocp
 
-    weights = {}
+    weights = weights_apart(model)
     for name, weight in declared_weights(model).items():
-        array = weight.get_value()
-        weights[name] = unpack(array, *weight.unpacked_shape) if is_packed(array) else array
+        if is_packed(weight.get_value()):
+            weights[name] = unpack(weight.get_value(), *weight.unpacked_shape)
     with writing(path), ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(path / "weights", weights, force=True)
     index = {

@@ -40,7 +40,7 @@ real = functools.partial(_number, float, "X", "a number")
 
 Target = Annotated[str, Option(metavar="NAME", help="A hub name, a folder or random:SHAPE[:SEED].")]
 Dtype = Annotated[str, Option(metavar="NAME", help="bfloat16 or float32.")]
-Kernel = Annotated[str, Option(metavar="NAME", help="auto, native, xla or cudnn.")]
+Kernel = Annotated[str, Option(metavar="NAME", help="auto, native, xla, pallas or cudnn.")]
 Quantize = Annotated[str, Option(metavar="NAME", help="none, or int8 weights, which is lossy.")]
 TokenizerName = Annotated[str | None, Option(metavar="NAME", help="In place of the target's own.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -78,6 +78,7 @@ class PairOptions:
     dtype: Dtype = "bfloat16"
     mesh: Mesh = None
     draft_sharding: DraftSharding = "auto"
+    kernel: Kernel = "auto"
 
 
 @dataclasses.dataclass
@@ -101,7 +102,6 @@ class ModelOptions(PairOptions):
     draft_quantize: Annotated[
         str, Option(metavar="NAME", help="int8, none, or auto: int8 with the native kernel.")
     ] = "auto"
-    kernel: Kernel = "auto"
     tokenizer: TokenizerName = None
 
     def load(self, batch_size: int, **more: Any) -> "Engine":

@@ -23,13 +23,13 @@ def plan(
         int, options.whole(help="The longest prompt.")
     ] = defaults.PLANNED_PROMPT_TOKENS,
     max_new_tokens: options.MaxNewTokens = defaults.MAX_NEW_TOKENS,
+    compile: Annotated[bool, Option(help="Compiling takes minutes; without, all is estimated.")] = True,
     json: options.Json = False,
 ) -> None:
-    """Compile for a TPU slice that is not here, and estimate speeds on it or on GPUs."""
+    """Compile for TPUs or GPUs that are not here, and estimate speeds on them."""
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Before JAX is imported: no chip is opened.
     from specjax import planning
 
-    model.k = None if model.k == "auto" else model.k  # No round can be timed on absent chips.
     result = planning.plan(
         **vars(model),
         topology=topology,
@@ -37,6 +37,7 @@ def plan(
         batch_size=batch_size,
         prompt_tokens=prompt_tokens,
         max_new_tokens=max_new_tokens,
+        compile=compile,
     )
     (terminal.print_json if json else _print_plan)(result)
 
@@ -53,6 +54,12 @@ def _print_plan(plan: "Plan") -> None:
         "fits": "yes" if plan.fits else "NO",
         "collectives per round": kinds or "none",
     }
+    counts = {
+        "host waits per round": plan.host_waits_per_round,
+        "kernels per draft step": plan.kernels_per_draft_step,
+        "kernels to verify and commit": plan.kernels_per_verify,
+    }
+    rows |= {label: str(count) for label, count in counts.items() if count is not None}
     terminal.print_table(None, list(rows.items()))
 
     e, paper = plan.estimates, plan.published or {}

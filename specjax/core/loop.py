@@ -5,12 +5,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from specjax.core import rows
-from specjax.core.protocols import Drafter, Model, Turn, Verifier
+from specjax.core.protocols import Drafter, Model, Turn, Verifier, is_straight_line
 from specjax.core.records import Draft, History, Outcome, Output, Prefill, Tokens, Verdict
-from specjax.core.sampling import Sampling, distribution
+from specjax.core.sampling import Sampling, greedy_choice, penalise, standardise
 from specjax.core.state import Log, State
 from specjax.core.stopping import Finish, Stopping, cut
-from specjax.core.verifiers import verify_tokens
+from specjax.core.verifiers import greedy_rule, verify_tokens, without_loops
 from specjax.errors import InputError
 
 
@@ -20,7 +20,8 @@ def step(
     """One round for the whole batch: draft, score, verify, commit."""
     with jax.named_scope("draft"):
         draft, state = propose(target, drafter, state, is_coupled(verifier))
-    if is_coupled(verifier) and getattr(drafter, "often_empty", False):
+    may_branch = is_coupled(verifier) and not is_straight_line(target)
+    if may_branch and getattr(drafter, "often_empty", False):
         return _plain_if_empty(target, drafter, state, draft, verifier)
     return _after_drafting(target, drafter, state, draft, verifier)
 
@@ -29,17 +30,15 @@ def _after_drafting(
     target: Model, drafter: Drafter | None, state: State, draft: Draft, verifier: Verifier
 ) -> State:
     with jax.named_scope("score"):
+        nodes = nodes_of(state, draft)
+        if is_straight_line(target):  # The pass must compile alike, whatever has been drafted.
+            nodes = lax.optimization_barrier(nodes)
         output, cache = target.extend(
-            state.cache,
-            nodes_of(state, draft),
-            tree=draft.tree,
-            hidden_layers=hidden_layers_of(drafter),
+            state.cache, nodes, tree=draft.tree, hidden_layers=hidden_layers_of(drafter)
         )
-        target_probs, usable = distribution(output.logits, state.sampling, state.history, draft)
 
     with jax.named_scope("verify"):
-        _, keys = round_keys(state, draft.tokens.shape[1], is_coupled(verifier))
-        verdict = jax.vmap(verifier)(keys, draft, target_probs)
+        verdict, usable = _verify(state, draft, output.logits, verifier, is_straight_line(target))
         _check_verdict(verdict, draft)
 
     with jax.named_scope("commit"):
@@ -51,6 +50,20 @@ def _after_drafting(
             cache=target.commit(cache, outcome.emitted.length, verdict.path),
             drafter_state=None if drafter is None else drafter.update(state.drafter_state, outcome),
         )
+
+
+def _verify(
+    state: State, draft: Draft, logits: jax.Array, verifier: Verifier, straight_line: bool
+) -> tuple[Verdict, jax.Array]:
+    """Each row's verdict, and whether the logits at each node were usable."""
+    _, keys = round_keys(state, draft.tokens.shape[1], is_coupled(verifier))
+    logits = penalise(logits.astype(jnp.float32), state.sampling, state.history, draft)
+    if state.sampling.all_greedy and (rule := greedy_rule(verifier, draft)):
+        best, top = greedy_choice(logits)  # Neither p nor q is then written out.
+        return jax.vmap(rule)(keys, draft, best), jnp.isfinite(top)
+    target_probs, usable = standardise(logits, state.sampling)
+    rule = without_loops(verifier, draft) if straight_line else verifier
+    return jax.vmap(rule)(keys, draft, target_probs), usable
 
 
 def start(

@@ -43,7 +43,13 @@ class Simulated:
             raise InputError(f"alpha must be from 0 to 1, not {self.alpha}")
 
     def __call__(self, key: jax.Array, draft: Draft, target_probs: jax.Array) -> Verdict:
-        accept_key, draw_key = jax.random.split(key)
-        failed = jax.random.uniform(accept_key, draft.tokens.shape) >= self.alpha
-        n = jnp.minimum(rows.first_true(failed), draft.length)
-        return Verdict(n, draw(draw_key, target_probs[n]))
+        n = self._num_accepted(key, draft)
+        return Verdict(n, draw(jax.random.split(key)[1], target_probs[n]))
+
+    def greedy(self, key: jax.Array, draft: Draft, best: jax.Array) -> Verdict:
+        n = self._num_accepted(key, draft)
+        return Verdict(n, rows.pick(best, n))
+
+    def _num_accepted(self, key: jax.Array, draft: Draft) -> jax.Array:
+        failed = jax.random.uniform(jax.random.split(key)[0], draft.tokens.shape) >= self.alpha
+        return jnp.minimum(rows.first_true(failed), draft.length)

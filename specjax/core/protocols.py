@@ -14,6 +14,9 @@ from specjax.core.sampling import Sampling
 
 
 class Model(Protocol):
+    """It may also have `straight_line`. If that is true, a round with it as the target has no loop
+    and no branch, each of which would make a GPU wait for the host."""
+
     @property
     def vocab_size(self) -> int: ...
 
@@ -48,7 +51,7 @@ class Model(Protocol):
 class Pace(struct.PyTreeNode):
     """How much of a draft is wanted. A drafter that takes steps can save the rest."""
 
-    most: jax.Array  # [] int32, tokens
+    most: jax.Array | int  # Tokens; in a straight-line round, an int.
     # [N]: a chain goes on after its token i only if it is this likely to be accepted so far.
     floor: jax.Array
 
@@ -66,12 +69,18 @@ class Turn(struct.PyTreeNode):
     coupled: bool = struct.field(pytree_node=False, default=False)
     pace: Pace | None = None
 
+    @property
+    def straight_line(self) -> bool:
+        """If true, take a fixed number of steps, and mask the rows that want none."""
+        return is_straight_line(self.target)
+
 
 class Drafter(Protocol):
     """It may also have `depth` (K, if less than N), `verifier` (the one that suits it best),
     `remember(state)` (the drafter for later rows, once some have ended), and `often_empty` (if
     true, a round with no draft may be a plain step, whose `Outcome` has N = 0). The last two count
-    only under a coupled verifier, with which a draft may also be narrower than N."""
+    only under a coupled verifier, with which a draft may also be narrower than N. One that takes
+    a step for each token that `Turn.pace` allows gives their greatest number as `paced_steps`."""
 
     @property
     def size(self) -> int:
@@ -92,13 +101,20 @@ class Drafter(Protocol):
 
 class Verifier(Protocol):
     """One whose `coupled` is true gets N + 1 keys, one for each place after the root, in place of
-    one. They depend only on the row's seed and the position, and the drafter has the same."""
+    one. They depend only on the row's seed and the position, and the drafter has the same.
+
+    One may have a method `greedy`, which gets the best tokens [N + 1] in place of p, and is used in
+    programs that are compiled for greedy rows alone."""
 
     def __hash__(self) -> int:
         """A verifier is a static argument of the compiled loop. Any function will do."""
 
     def __call__(self, key: jax.Array, draft: Draft, target_probs: jax.Array, /) -> Verdict:
         """Judges one row (no array has the axis B), given p [N + 1, V] after each node."""
+
+
+def is_straight_line(target: Model) -> bool:
+    return getattr(target, "straight_line", False)
 
 
 def depth_of(drafter: Drafter | None) -> int:

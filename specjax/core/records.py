@@ -76,7 +76,7 @@ class Tree(struct.PyTreeNode):
     def path_to(self, node: jax.Array) -> jax.Array:
         """In one row: [K + 1], the root and the nodes down to `node`, and then zeros."""
         at_depth = self.depth == jnp.arange(self.max_depth + 1)[:, None]
-        return jnp.argmax(at_depth & self.sees[node], axis=1).astype(jnp.int32)
+        return jnp.argmax(at_depth & rows.look_up(self.sees, node), axis=1).astype(jnp.int32)
 
 
 class Draft(struct.PyTreeNode):

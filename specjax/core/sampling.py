@@ -2,10 +2,12 @@
 
 The order is penalties, temperature, top-k, top-p, min-p. A greedy row's distribution is one-hot at
 the lowest index among its largest logits, and a filter keeps all tokens that tie at its edge. Every
-setting is an array, and a stage that no row asks for is skipped at run time.
+setting is an array. A stage that no row asks for is skipped: at run time, or, if the program is
+compiled for given `Stages`, by leaving it out.
 """
 
-from typing import Self
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +20,30 @@ from specjax.core import rows
 from specjax.core.records import Draft, History
 
 DRAW_GROUPS = 256
+EDGE_BITS = 30  # Of a float32 from 0 to 1.
+# A GPU launches kernels for each pass, but the work doubles with each bit that a pass settles.
+FEW_DISTRIBUTIONS, BITS_FOR_FEW, BITS_FOR_MANY = 16, 6, 3
+
+
+class Stages(NamedTuple):
+    """The stages that a program has. The default is greedy, with none."""
+
+    sampled: bool = False
+    top_k: bool = False
+    top_p: bool = False
+    penalties: bool = False
+
+    @classmethod
+    def wanted_by(cls, settings: Any) -> Self:
+        """From anything with the fields of `Sampling`. Each flag has their shape."""
+        sampled, penalties = settings.temperature > 0, settings.repetition_penalty != 1
+        penalties |= (settings.presence_penalty != 0) | (settings.frequency_penalty != 0)
+        filters = sampled & (settings.top_k > 0), sampled & (settings.top_p < 1)
+        return cls(sampled, *filters, penalties)
+
+    @classmethod
+    def covering(cls, several: Iterable[Self]) -> Self:
+        return cls(*(any(map(np.any, flags)) for flags in zip(*several, strict=True)))
 
 
 class Sampling(struct.PyTreeNode):
@@ -30,6 +56,7 @@ class Sampling(struct.PyTreeNode):
     repetition_penalty: jax.Array  # 1 is off; for tokens anywhere in the history
     presence_penalty: jax.Array  # 0 is off; for tokens in the output
     frequency_penalty: jax.Array  # 0 is off; for each time a token is in the output
+    stages: Stages | None = struct.field(pytree_node=False, default=None)  # None: branch on data.
 
     @classmethod
     def of(
@@ -55,6 +82,24 @@ class Sampling(struct.PyTreeNode):
             per_row(frequency_penalty, batch, np.float32),
         )
 
+    def specialised(self) -> Self:
+        """Outside `jit`: for a program with no branch, which has just the stages of these values.
+
+        Call it again after changing a setting.
+        """
+        return self.replace(stages=Stages.covering([Stages.wanted_by(jax.device_get(self))]))
+
+    @property
+    def all_greedy(self) -> bool:
+        """Whether that is known while tracing."""
+        return self.stages is not None and not self.stages.sampled
+
+    def choose(self, stage: str, with_it: Callable[[], Any], without: Callable[[], Any]) -> Any:
+        """Calls the first if any row wants that one of the `Stages`."""
+        if self.stages is not None:
+            return with_it() if getattr(self.stages, stage) else without()
+        return lax.cond(getattr(Stages.wanted_by(self), stage).any(), with_it, without)
+
 
 def per_row(value: ArrayLike, batch: int, dtype: type) -> jax.Array:
     if isinstance(value, jax.Array):
@@ -75,21 +120,35 @@ def distribution(
 
 def standardise(logits: jax.Array, sampling: Sampling) -> tuple[jax.Array, jax.Array]:
     """`distribution`, from logits that have had their penalties."""
-    top = logits.max(-1, keepdims=True)
-    usable = jnp.isfinite(top) & (logits <= top).all(-1, keepdims=True)
-    best = jnp.where(usable[..., 0], rows.first_true(logits == top), 0)
-    sampled = (sampling.temperature > 0)[:, None, None]
+    best, top = greedy_choice(logits)
+    usable, sampled = jnp.isfinite(top), (sampling.temperature > 0)[:, None, None]
 
     def greedy() -> jax.Array:
         return jax.nn.one_hot(best, logits.shape[-1], dtype=jnp.float32)
 
     def tempered() -> jax.Array:
         temperature = jnp.where(sampled, sampling.temperature[:, None, None], 1)
-        weights = jnp.exp((logits - top) / temperature)  # The largest is 1.
-        weights = _filter(jnp.where(sampled & usable, weights, greedy()), sampling)
+        weights = jnp.exp((logits - top[..., None]) / temperature)  # The largest is 1.
+        weights = _filter(jnp.where(sampled & usable[..., None], weights, greedy()), sampling)
         return weights / weights.sum(-1, keepdims=True)
 
-    return lax.cond(sampled.any(), tempered, greedy), usable[..., 0]
+    return sampling.choose("sampled", tempered, greedy), usable
+
+
+def greedy_choice(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The first best token and its logit. If the logits are unusable: 0, and no finite number."""
+
+    def in_two_passes(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """A CPU vectorises these, and not an argmax. Its `max` may pass over a NaN."""
+        top = logits.max(-1, keepdims=True)
+        sound = (logits <= top).all(-1)
+        return rows.first_true(logits == top), jnp.where(sound, top[..., 0], jnp.nan)
+
+    def in_one_pass(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return jnp.argmax(logits, -1).astype(jnp.int32), logits.max(-1)
+
+    best, top = lax.platform_dependent(logits, cpu=in_two_passes, default=in_one_pass)
+    return jnp.where(jnp.isfinite(top), best, 0), top
 
 
 def penalise(
@@ -127,29 +186,25 @@ def penalise(
         result = jnp.where(in_prompt + in_output > 0, shrunk, logits)
         return result - presence * (in_output > 0) - frequency * in_output
 
-    wanted = ((repetition != 1) | (presence != 0) | (frequency != 0)).any()
-    return lax.cond(wanted, penalised, lambda: logits)
+    return sampling.choose("penalties", penalised, lambda: logits)
 
 
 def _filter(weights: jax.Array, sampling: Sampling) -> jax.Array:
     """Zeroes what top-k, top-p and min-p remove from `weights`, whose largest entry is 1."""
-    top_k, top_p, min_p, temperature = (
-        setting[:, None, None]
-        for setting in (sampling.top_k, sampling.top_p, sampling.min_p, sampling.temperature)
+    top_k, top_p, min_p = (
+        setting[:, None, None] for setting in (sampling.top_k, sampling.top_p, sampling.min_p)
     )
 
-    def keep_largest(
-        weights: jax.Array, worth: ArrayLike, quota: jax.Array, on: jax.Array
-    ) -> jax.Array:
-        on &= temperature > 0
-
+    def keep_largest(stage: str, weights: jax.Array, worth: ArrayLike, quota: Any) -> jax.Array:
         def cut() -> jax.Array:
-            return jnp.where(on & (weights < _edge(weights, worth, quota)), 0, weights)
+            on = getattr(Stages.wanted_by(sampling), stage)[:, None, None]
+            search = _edge if sampling.stages is None else _edge_in_few_passes
+            return jnp.where(on & (weights < search(weights, worth, quota)), 0, weights)
 
-        return lax.cond(on.any(), cut, lambda: weights)
+        return sampling.choose(stage, cut, lambda: weights)
 
-    weights = keep_largest(weights, 1, top_k, top_k > 0)
-    weights = keep_largest(weights, weights, top_p * weights.sum(-1, keepdims=True), top_p < 1)
+    weights = keep_largest("top_k", weights, 1, top_k)
+    weights = keep_largest("top_p", weights, weights, top_p * weights.sum(-1, keepdims=True))
     return jnp.where(weights < min_p, 0, weights)
 
 
@@ -161,12 +216,27 @@ def _edge(weights: jax.Array, worth: ArrayLike, quota: jax.Array) -> jax.Array:
     """
 
     def settle_bit(i: jax.Array, level: jax.Array) -> jax.Array:
-        higher = level | (1 << 29) >> i
+        higher = level | (1 << EDGE_BITS - 1) >> i
         reach = weights >= lax.bitcast_convert_type(higher, jnp.float32)
         enough = jnp.where(reach, worth, 0).sum(-1, keepdims=True) >= quota
         return jnp.where(enough, higher, level)
 
-    level = lax.fori_loop(0, 30, settle_bit, jnp.zeros((*weights.shape[:-1], 1), jnp.int32))
+    level = lax.fori_loop(0, EDGE_BITS, settle_bit, jnp.zeros((*weights.shape[:-1], 1), jnp.int32))
+    return jnp.minimum(lax.bitcast_convert_type(level, jnp.float32), 1)
+
+
+@jax.jit  # Traced once for all the steps of a draft.
+def _edge_in_few_passes(weights: jax.Array, worth: ArrayLike, quota: jax.Array) -> jax.Array:
+    """`_edge` with no loop. A pass tries every value of the next few bits at once."""
+    few = weights.size <= FEW_DISTRIBUTIONS * weights.shape[-1]
+    bits = BITS_FOR_FEW if few else BITS_FOR_MANY
+    worth = jnp.broadcast_to(worth, weights.shape)[..., None, :]
+    level = jnp.zeros((*weights.shape[:-1], 1), jnp.int32)
+    for shift in range(EDGE_BITS - bits, -1, -bits):
+        levels = level | jnp.arange(1 << bits) << shift
+        reach = weights[..., None, :] >= lax.bitcast_convert_type(levels, jnp.float32)[..., None]
+        enough = jnp.where(reach, worth, 0).sum(-1) >= quota
+        level = jnp.where(enough, levels, level).max(-1, keepdims=True)
     return jnp.minimum(lax.bitcast_convert_type(level, jnp.float32), 1)
 
 
@@ -180,8 +250,10 @@ def draw(key: jax.Array, weights: jax.Array) -> jax.Array:
     group_noise, member_noise = _noise(key, weights.size)
     groups = group_noise.size
     dealt = jnp.pad(weights, (0, -weights.size % groups)).reshape(-1, groups)
-    group = jnp.argmax(jnp.log(_sum_of_rows(dealt)) + group_noise)
-    return (jnp.argmax(jnp.log(dealt[:, group]) + member_noise) * groups + group).astype(jnp.int32)
+    totals = lax.platform_dependent(dealt, cpu=_sum_of_rows, default=lambda rows: rows.sum(0))
+    group = jnp.argmax(jnp.log(totals) + group_noise)
+    members = rows.pick(dealt, jnp.broadcast_to(group, len(dealt)))
+    return (jnp.argmax(jnp.log(members) + member_noise) * groups + group).astype(jnp.int32)
 
 
 def favour(key: jax.Array, vocab_size: int) -> jax.Array:

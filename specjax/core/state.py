@@ -36,8 +36,7 @@ class Log(struct.PyTreeNode):
     def record(self, at: jax.Array, outcome: Outcome, verdict: Verdict) -> Self:
         """Adds a round's emitted tokens, from position `at` [B] on."""
         draft, ids, logits = outcome.draft, outcome.emitted.ids, outcome.output.logits
-        batch = jnp.arange(len(ids))[:, None]
-        on_path = logits if draft.tree is None else rows.take(logits, outcome.path)
+        on_path = logits if verdict.path is None else rows.take(logits, outcome.path)
         log_total = jax.nn.logsumexp(on_path.astype(jnp.float32), -1)
 
         # The first child of the last accepted node, if it has one, was rejected.
@@ -47,7 +46,7 @@ class Log(struct.PyTreeNode):
 
         entries = Log(
             token=ids,
-            logprob=logits[batch, outcome.path, ids] - log_total,
+            logprob=rows.pick(on_path, ids) - log_total,
             origin=jnp.where(rows.first(verdict.num_accepted, ids.shape[1]), Origin.ACCEPTED, own),
             rejected=rows.take(jnp.pad(draft.tokens, ((0, 0), (0, 1))), child[:, None]),
             drafted=draft.length[:, None],

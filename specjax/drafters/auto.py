@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from flax import struct
 
 from specjax import defaults
-from specjax.core import Draft, Drafter, Outcome, Prefill, Tokens, Tree, Turn, rows, verify_gumbel
+from specjax.core import (
+    Draft, Drafter, Outcome, Prefill, Tokens, Tree, Turn, row_state, rows, verify_gumbel
+)
 from specjax.core.protocols import Pace, depth_of
 
 # What is believed of a place that has not been tried, and how many tries that belief is worth.
@@ -30,6 +32,10 @@ class Tally(struct.PyTreeNode):
             belief = NEXT_CHANCE * chances[-1]
         return jnp.stack(chances)
 
+    def tokens_by_size(self) -> jax.Array:
+        """[N + 1], expected in a round with a draft of each size."""
+        return 1 + jnp.cumulative_sum(self.chances(), include_initial=True)
+
     def after(self, outcome: Outcome) -> Self:
         size, emitted = self.offered.size, outcome.emitted
         offered = rows.first(outcome.nodes.length - 1, size)
@@ -47,12 +53,19 @@ class AutoState(struct.PyTreeNode):
     ready: jax.Array  # False in a state of zeros, which stands in until `init` has run.
     forced: jax.Array  # To time rounds, every draft gets this size; -1 otherwise.
 
+    def insert(self, one: Self, row: jax.Array) -> Self:
+        return self.replace(inner=row_state.insert(self.inner, one.inner, row))
+
 
 class AutoDrafter(struct.PyTreeNode):
     """Cuts another drafter's drafts to the size that gives the most tokens for the time.
 
     Under a coupled verifier no token depends on the draft, so its size may follow from timings and
     from other rows. Under any other verifier, the size is fixed.
+
+    An accelerator rounds by the shape of the pass, which could decide a near-tie. So there the
+    target always reads `straight_width` places, and only the number of draft `steps` is chosen: by
+    the host, between calls. A tree is always drafted, as it sets the order of attention's sums.
     """
 
     inner: Drafter
@@ -60,6 +73,7 @@ class AutoDrafter(struct.PyTreeNode):
     costs: jax.Array | None = None  # As in `AutoState`. Without them, an engine measures them.
     # Empty places cost time too, so a batch's drafts have about so many in all.
     places: int = struct.field(pytree_node=False, default=2**20)
+    steps: int | None = struct.field(pytree_node=False, default=None)  # None: the most.
     often_empty = True
     verifier = verify_gumbel
 
@@ -82,6 +96,21 @@ class AutoDrafter(struct.PyTreeNode):
     def width(self, batch: int) -> int:
         return min(self.size, max(2, self.places // batch))
 
+    def straight_width(self, batch: int) -> int:
+        return min(self.size, places_for_draft(self.places, batch))
+
+    def step_choices(self, batch: int) -> list[int]:
+        """The values of `steps` that are worth a compiled program each."""
+        width = self.straight_width(batch)
+        most = min(width, getattr(self.inner, "paced_steps", 0))
+        return sorted({0, most // 2, most}) if most else [width]
+
+    def best_steps(self, state: AutoState, batch: int) -> jax.Array:
+        choices = self.step_choices(batch)
+        rates = state.tally.tokens_by_size() / state.costs[1]
+        best = jnp.argmax(jnp.stack([rates[steps] for steps in choices]))
+        return rows.pick(jnp.array(choices), best * state.ready)
+
     def init(self, prompt: Tokens, target: Prefill, room: int) -> AutoState:
         assumed = jnp.tile(1 + ASSUMED_COST * jnp.arange(self.size + 1), (2, 1))
         costs = jnp.asarray(assumed if self.costs is None else self.costs, jnp.float32)
@@ -89,6 +118,8 @@ class AutoDrafter(struct.PyTreeNode):
         return AutoState(inner, self.tally, costs, jnp.bool_(True), jnp.int32(-1))
 
     def propose(self, state: AutoState, turn: Turn) -> tuple[Draft, AutoState]:
+        if turn.straight_line:
+            return self._propose_straight(state, turn)
         pace = self._pace(state, turn.running) if turn.coupled else self._fixed_pace(defaults.K)
         timed = state.forced >= 0
         pace = jax.tree.map(lambda *of: jnp.where(timed, *of), self._fixed_pace(state.forced), pace)
@@ -106,6 +137,19 @@ class AutoDrafter(struct.PyTreeNode):
         tokens = jnp.where(timed, turn.target.vocab_size - 1, draft.tokens)
         draft = _narrowed(draft.replace(tokens=tokens, length=length), width)
         return draft, state.replace(inner=inner)
+
+    def _propose_straight(self, state: AutoState, turn: Turn) -> tuple[Draft, AutoState]:
+        batch = len(turn.running)
+        width, most = self.size, defaults.K
+        if turn.coupled:
+            width = self.straight_width(batch)
+            most = width if self.steps is None else self.steps
+        if not width:
+            return Draft(jnp.zeros((batch, 0), jnp.int32), None, jnp.zeros(batch, jnp.int32)), state
+        running, pace = turn.running & state.ready, Pace(most, jnp.zeros(self.size))
+        draft, inner = self.inner.propose(state.inner, turn.replace(running=running, pace=pace))
+        length = running * jnp.minimum(draft.length, width if turn.coupled else most)
+        return _narrowed(draft.replace(length=length), width), state.replace(inner=inner)
 
     def update(self, state: AutoState, outcome: Outcome) -> AutoState:
         inner = self.inner.update(state.inner, outcome)
@@ -128,6 +172,11 @@ class AutoDrafter(struct.PyTreeNode):
 
     def _fixed_pace(self, most: jax.Array | int) -> Pace:
         return Pace(jnp.asarray(most, jnp.int32), jnp.zeros(self.size))
+
+
+def places_for_draft(places: int, batch: int) -> int:
+    """In each row, beside its root. An accelerator reads so many tokens in the time of one."""
+    return max(0, places // batch - 1)
 
 
 def _narrowed(draft: Draft, width: int) -> Draft:

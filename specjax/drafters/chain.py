@@ -5,20 +5,21 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import lax
 
-from specjax.core import Draft, History, Model, Tokens, Turn, distribution, draw
+from specjax.core import Draft, History, Model, Sampling, Tokens, Turn, distribution, draw, rows
+from specjax.core.sampling import greedy_choice, penalise
 from specjax.drafters.chances import log_chances
 from specjax.drafters.model import ModelPredictor
 from specjax.drafters.predictor import PredictorDrafter
+from specjax.drafters.stepping import repeat, set_column
 from specjax.drafters.vocabularies import SharedIds
 
 
 class _Progress(NamedTuple):
-    drawn: jax.Array
     going: jax.Array  # [B] bool
     sure: jax.Array  # [B], the product of each step's top probability
-    history: History  # With the draft so far.
+    last: jax.Array  # [B], the token to go on from
+    history: History  # With the draft so far, for the penalties.
     draft: Draft
     state: Any
 
@@ -27,7 +28,7 @@ class ChainDrafter(PredictorDrafter):
     """Draws up to `k` tokens, under the target's own sampling settings.
 
     A row stops once the product of the predictor's top probabilities is below `confidence`, or
-    without one as the turn's `pace` says. The steps that no row takes are not run.
+    without one as the turn's `pace` says. On a CPU, the steps that no row takes are not run.
     """
 
     k: int = struct.field(pytree_node=False)
@@ -42,23 +43,26 @@ class ChainDrafter(PredictorDrafter):
     def size(self) -> int:
         return self.k
 
-    def propose(self, state: Any, turn: Turn) -> tuple[Draft, Any]:
-        # A coupled verifier reads no q, and a paced draft is often empty: its zeros would be waste.
-        gives_q = turn.pace is None or not turn.coupled
+    @property
+    def paced_steps(self) -> int:
+        return self.k
 
-        def draw_one(so_far: _Progress) -> _Progress:
-            at, going, sure, history, draft, state = so_far
-            last = Tokens(history.tokens.last[:, None], going.astype(jnp.int32))
+    def propose(self, state: Any, turn: Turn) -> tuple[Draft, Any]:
+        # A greedy q is a point mass. A coupled verifier reads none, and a paced draft is often
+        # empty, so its zeros would be waste.
+        gives_q = not turn.sampling.all_greedy and (turn.pace is None or not turn.coupled)
+
+        def draw_one(at: Any, so_far: _Progress) -> _Progress:
+            going, sure, last, history, draft, state = so_far
             logits, state, cache = self.predictor.extend(
-                state, turn.replace(cache=draft.cache), last, at
+                state, turn.replace(cache=draft.cache), Tokens(last[:, None], 1 * going), at
             )
-            probs, usable = distribution(logits, turn.sampling, history)
-            token = jax.vmap(draw)(turn.keys[:, at], probs[:, 0])
-            going &= usable[:, 0]
-            history = history.append(Tokens(token[:, None], going.astype(jnp.int32)))
+            token, q, usable = _next_token(logits, turn.sampling, history, turn.keys[:, at])
+            going &= usable
+            history = history.append(Tokens(token[:, None], 1 * going))
             draft = Draft(
-                draft.tokens.at[:, at].set(token),
-                draft.probs.at[:, at].set(probs[:, 0]) if gives_q else None,
+                set_column(draft.tokens, at, token),
+                set_column(draft.probs, at, q) if gives_q else None,
                 draft.length + going,
                 cache=cache,
             )
@@ -66,22 +70,35 @@ class ChainDrafter(PredictorDrafter):
             if self.confidence:
                 sure *= jax.nn.softmax(logits[:, 0]).max(-1)
                 going &= sure >= self.confidence
-            elif turn.pace is not None:
+            elif turn.pace is not None and not turn.straight_line:
                 sure *= jnp.exp(log_chances(turn, at, logits)[:, 0].max(-1))
                 going &= ~(sure < turn.pace.floor[at])
-            return _Progress(at + 1, going, sure, history, draft, state)
+            return _Progress(going, sure, token, history, draft, state)
 
-        batch = len(turn.running)
-        most = self.k if turn.pace is None else jnp.minimum(self.k, turn.pace.most)
+        batch, history = len(turn.running), turn.history
+        asked = self.k if turn.pace is None else turn.pace.most
         empty = Draft(
             jnp.zeros((batch, self.k), jnp.int32),
             jnp.zeros((batch, self.k, turn.target.vocab_size), jnp.float32) if gives_q else None,
             jnp.zeros(batch, jnp.int32),
             cache=turn.cache,
         )
-        done = lax.while_loop(
-            lambda so_far: (so_far.drawn < most) & so_far.going.any(),
+        done = repeat(
+            turn,
+            min(self.k, asked) if rows.is_static(asked) else jnp.minimum(self.k, asked),
             draw_one,
-            _Progress(jnp.int32(0), turn.running, jnp.ones(batch), turn.history, empty, state),
+            lambda so_far: so_far.going.any(),
+            _Progress(turn.running, jnp.ones(batch), history.tokens.last, history, empty, state),
         )
         return done.draft, done.state
+
+
+def _next_token(
+    logits: jax.Array, sampling: Sampling, history: History, keys: jax.Array
+) -> tuple[jax.Array, Any, jax.Array]:
+    """From logits [B, 1, V]: a token, the q that it was drawn from, and whether that was usable."""
+    if sampling.all_greedy:
+        best, top = greedy_choice(penalise(logits.astype(jnp.float32), sampling, history)[:, 0])
+        return best, None, jnp.isfinite(top)
+    probs, usable = distribution(logits, sampling, history)
+    return jax.vmap(draw)(keys, probs[:, 0]), probs[:, 0], usable[:, 0]

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from specjax.core import Turn
 from specjax.core.sampling import favour, standardise
@@ -25,5 +24,5 @@ def log_chances(turn: Turn, level: jax.Array, logits: jax.Array) -> jax.Array:
             sampled = SHARPNESS * (sampled + noise[:, None])
         return jnp.where(temperature > 0, sampled, SHARPNESS * logits)
 
-    scores = lax.cond((temperature > 0).any(), some_sampled, lambda: SHARPNESS * logits)
+    scores = turn.sampling.choose("sampled", some_sampled, lambda: SHARPNESS * logits)
     return jax.nn.log_softmax(scores)

@@ -11,6 +11,7 @@ from specjax.core import Draft, Prefill, Tokens, Tree, Turn, rows, verify_gumbel
 from specjax.drafters.chances import log_chances
 from specjax.drafters.levels import Frontier, block_size, grow
 from specjax.drafters.predictor import PredictorDrafter
+from specjax.drafters.stepping import set_column
 
 
 class DynamicTreeDrafter(PredictorDrafter):
@@ -44,7 +45,7 @@ class DynamicTreeDrafter(PredictorDrafter):
             value = (frontier_value[..., None] + chance).reshape(batch, -1)
             value, token = jnp.where(value > floor, value, -jnp.inf), token.reshape(batch, -1)
             new = (value, token, jnp.repeat(frontier_number, fan, axis=1))
-            candidates = jax.tree.map(lambda old, one: old.at[:, level].set(one), candidates, new)
+            candidates = jax.tree.map(lambda old, one: set_column(old, level, one), candidates, new)
             best, count = _best(value, width)
             found = (candidates, rows.take(value, best), 1 + level * width * fan + best)
             return found, Frontier(Tokens(rows.take(token, best), count), best // fan)

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 from flax import struct
 from jax import lax
 
-from specjax.core import Outcome, Prefill, Tokens, Tree, Turn, rows
+from specjax.core import Outcome, Prefill, Tokens, Tree, Turn, row_state, rows
 from specjax.drafters.borrowed import Borrowed
+from specjax.drafters.stepping import set_column
 from specjax.drafters.trimmed import PromptHead
+from specjax.kernels.masks import AttentionMask
 from specjax.models.attention import View
 from specjax.models.cache import Cache, Placement, Source
 from specjax.models.heads import Eagle
@@ -22,7 +24,11 @@ class EagleState(struct.PyTreeNode):
     features: jax.Array
 
     def with_root(self, feature: jax.Array) -> Self:
-        return self.replace(features=self.features.at[:, 0].set(feature))
+        return self.replace(features=set_column(self.features, 0, feature))
+
+    def insert(self, one: Self, row: jax.Array) -> Self:
+        rest = row_state.put(self.replace(cache=None), one.replace(cache=None), row)
+        return rest.replace(cache=self.cache.insert(one.cache, row))
 
 
 class EaglePredictor(struct.PyTreeNode):
@@ -42,7 +48,7 @@ class EaglePredictor(struct.PyTreeNode):
         block, context, source = self.layer.block, target.context, None
         if self.layer.source_norm is not None and target.encoded is not None:
             encoded = self.layer.source_norm(target.encoded.astype(jnp.float32))
-            source = Source((block.remember_source(encoded),), prompt.mask)
+            source = Source((block.remember_source(encoded),), prompt.length)
         batch, width = context.ids.shape
         empty = block.attention.empty_cache(batch, width + room)
         state = EagleState(
@@ -90,7 +96,7 @@ class EaglePredictor(struct.PyTreeNode):
         x, view = self._inputs(ids, real, features, placement)
         source = None
         if cache.source is not None:
-            source = cache.source.layers[0], View(real[:, :, None] & cache.source.mask[:, None])
+            source = cache.source.layers[0], View(AttentionMask(real, cache.source.length))
         x, cached = self.layer.block(x, view, cache.layers[0], placement.first_slot, source)
         return x, cache.replace(layers=(cached,))
 

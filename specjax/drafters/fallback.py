@@ -14,8 +14,8 @@ from specjax.core.protocols import depth_of
 class FallbackDrafter(struct.PyTreeNode):
     """`first` reads no hidden state and drafts chains, as `LookupDrafter` does.
 
-    `second` is told which rows are left to it. Chains and trees take no step if none is, and their
-    model catches up when it is next asked.
+    `second` is told which rows are left to it. On a CPU, chains and trees take no step if none is,
+    and their model catches up when it is next asked.
     """
 
     first: Drafter
@@ -36,6 +36,10 @@ class FallbackDrafter(struct.PyTreeNode):
     @property
     def verifier(self) -> Verifier | None:
         return getattr(self.second, "verifier", None)
+
+    @property
+    def paced_steps(self) -> int:
+        return getattr(self.second, "paced_steps", 0)
 
     def init(self, prompt: Tokens, target: Prefill, room: int) -> tuple[Any, Any]:
         return self.first.init(prompt, target, room), self.second.init(prompt, target, room)

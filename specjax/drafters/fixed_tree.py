@@ -12,6 +12,7 @@ from specjax.core import Draft, Prefill, Tokens, Turn, draw, rows
 from specjax.core.sampling import standardise
 from specjax.drafters.levels import Frontier, block_size, grow
 from specjax.drafters.predictor import PredictorDrafter
+from specjax.drafters.stepping import set_column
 from specjax.drafters.tree_shape import TreeShape
 
 
@@ -49,7 +50,7 @@ class FixedTreeDrafter(PredictorDrafter):
             parents, ranks = (jnp.asarray(array[following])[at] for array in (parent, rank))
             going = jnp.where(at == 0, turn.running & usable[:, 0], found[2])
             nodes = Tokens(children[:, parents, ranks], going * counts[at])
-            found = (found[0].at[:, at].set(children), found[1].at[:, at].set(q), going)
+            found = (set_column(found[0], at, children), set_column(found[1], at, q), going)
             return found, Frontier(nodes, jnp.broadcast_to(parents, nodes.ids.shape))
 
         grid = (batch, self.depth, width)
@@ -80,21 +81,23 @@ def _children(turn: Turn, level: jax.Array, q: jax.Array, logits: jax.Array, fan
         def one_more(rank: jax.Array, carry: tuple) -> tuple:
             left, children = carry
             own_key = key if turn.coupled else jax.random.fold_in(key, node * fan + rank)
-            picked = ranked[jnp.argmin((ranked[:, None] == children).any(-1))]
+            picked = rows.pick(ranked, jnp.argmin((ranked[:, None] == children).any(-1)))
             child = jnp.where(left.sum() > 0, draw(own_key, left), picked)
-            return left.at[child].set(0), children.at[rank].set(child)
+            rest = jnp.where(jnp.arange(left.size) == child, 0, left)
+            return rest, jnp.where(jnp.arange(fan) == rank, child, children)
 
-        return lax.fori_loop(0, fan, one_more, (q, jnp.full(fan, -1)))[1]
+        start = (q, jnp.full(fan, -1))
+        return lax.fori_loop(0, fan, one_more, start, unroll=turn.straight_line)[1]
 
     def drawn() -> jax.Array:
         of_row = jax.vmap(of_node, (None, 0, 0, 0))
         nodes = jnp.arange(q.shape[1])
         return jax.vmap(of_row, (0, None, 0, 0))(turn.keys[:, level], nodes, q, ranked)
 
-    return lax.cond((turn.sampling.temperature > 0).any(), drawn, lambda: ranked)
+    return turn.sampling.choose("sampled", drawn, lambda: ranked)
 
 
 def _drawn_from(q: jax.Array, earlier: jax.Array, token: jax.Array) -> jax.Array:
     """The parent's q without the earlier siblings; or, if the token was picked, a point mass."""
     left = jnp.where((jnp.arange(q.size) == earlier[:, None]).any(0), 0, q)
-    return jnp.where(left[token] > 0, left / left.sum(), jax.nn.one_hot(token, q.size))
+    return jnp.where(rows.pick(left, token) > 0, left / left.sum(), jax.nn.one_hot(token, q.size))

@@ -10,6 +10,7 @@ from jax import lax
 from specjax.core import Draft, Tokens, Tree, Turn
 from specjax.core.sampling import penalise
 from specjax.drafters.predictor import Predictor
+from specjax.drafters.stepping import repeat
 
 Found = TypeVar("Found")
 
@@ -37,13 +38,13 @@ def grow(
 ) -> tuple[Found, Any, Any]:
     """Calls `expand(found, level, logits)` with the penalised logits [B, W, V] at each frontier.
 
-    Gives what was found, the predictor's state, and the target's cache. It ends early once every
-    row's frontier is empty.
+    Gives what was found, the predictor's state, and the target's cache. On a CPU, it ends once
+    every row's frontier is empty.
     """
 
-    def one_level(carry: tuple) -> tuple:
-        level, nodes, tokens, parents, found, state, cache = carry
-        offset = jnp.maximum(0, 1 + (level - 1) * width)
+    def one_level(level: Any, carry: tuple) -> tuple:
+        nodes, tokens, parents, found, state, cache = carry
+        offset = (level > 0) * (1 + (level - 1) * width)
         tree = Tree.from_parents(parents)
         logits, state, cache = predictor.extend(
             state, turn.replace(cache=cache), nodes, offset, tree
@@ -55,14 +56,12 @@ def grow(
         parents = lax.dynamic_update_slice_in_dim(
             parents, offset + frontier.parents, level * width, 1
         )
-        return level + 1, frontier.nodes, tokens, parents, found, state, cache
+        return frontier.nodes, tokens, parents, found, state, cache
 
     root = jnp.repeat(turn.history.tokens.last[:, None], width, axis=1)
     # The block starts out as a chain, so that the first pass can also catch up along it.
     chain = jnp.tile(jnp.arange(depth * width), (len(root), 1))
     nodes = Tokens(root, turn.running.astype(jnp.int32))
-    carry = (jnp.int32(0), nodes, jnp.zeros_like(chain), chain, found, state, turn.cache)
-    *_, found, state, cache = lax.while_loop(
-        lambda carry: (carry[0] < depth) & carry[1].length.any(), one_level, carry
-    )
+    carry = (nodes, jnp.zeros_like(chain), chain, found, state, turn.cache)
+    *_, found, state, cache = repeat(turn, depth, one_level, lambda on: on[0].length.any(), carry)
     return found, state, cache

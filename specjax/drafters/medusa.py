@@ -1,10 +1,12 @@
 """Predicting with Medusa heads. Chains and trees from them are verified exactly, like any other."""
 
+from typing import Self
+
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from specjax.core import Outcome, Prefill, Tokens, Tree, Turn, rows
+from specjax.core import Outcome, Prefill, Tokens, Tree, Turn, row_state, rows
 from specjax.drafters.borrowed import Borrowed
 from specjax.drafters.trimmed import PromptHead
 from specjax.models.heads import Medusa
@@ -13,6 +15,9 @@ from specjax.models.heads import Medusa
 class MedusaState(struct.PyTreeNode):
     prompt_head: PromptHead
     logits: jax.Array  # [B, depth, V], from the state that predicted the root; NaN if none did
+
+    def insert(self, one: Self, row: jax.Array) -> Self:
+        return row_state.put(self, one, row)
 
 
 class MedusaPredictor(struct.PyTreeNode):

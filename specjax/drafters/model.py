@@ -1,13 +1,13 @@
 """Predicting with a smaller model that has a cache of its own."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
 
-from specjax.core import Model, Outcome, Prefill, Tokens, Tree, Turn, rows
+from specjax.core import Model, Outcome, Prefill, Tokens, Tree, Turn, row_state, rows
 from specjax.drafters.vocabularies import MAX_PIECES, Vocabulary
 
 
@@ -20,12 +20,17 @@ class ModelState(struct.PyTreeNode):
     # but depends on the other rows.
     spare: jax.Array
 
+    def insert(self, one: Self, row: jax.Array) -> Self:
+        rest = row_state.put(self.replace(cache=None), one.replace(cache=None), row)
+        return rest.replace(cache=row_state.insert(self.cache, one.cache, row))
+
 
 class ModelPredictor(struct.PyTreeNode):
     """The first step of a draft also reads what the model has missed, `slots` tokens to a pass.
 
     A chain misses at most one token, so with two slots catching up takes no pass of its own. Give
-    more to one that can miss more: with two, it takes one pass a round, and drafts once it is up.
+    more to one that can miss more. With two, and in any straight-line round, it takes one pass a
+    round, and drafts once it is up.
     """
 
     model: Model
@@ -50,12 +55,17 @@ class ModelPredictor(struct.PyTreeNode):
     ) -> tuple[jax.Array, ModelState, Any]:
         (batch, count), text, first = nodes.ids.shape, state.text, offset == 0
         slots = max(count, self.slots if tree is None else min(self.slots, tree.depth.shape[1]))
+        if rows.is_static(offset) and not first:
+            slots = count
         own = jnp.pad(self.vocabulary.own_ids(nodes.ids), ((0, 0), (0, slots - count)))
         at = text.length - 1 + offset
-        length = jnp.where((text.length > 0) & (at < self.model.context_length), nodes.length, 0)
-        unread = jnp.where(first & (length > 0), text.length - state.cached, 0)
+        fits = (text.length > 0) & (at < self.model.context_length)
+        length = jnp.where(fits, nodes.length, 0)
+        # A straight-line pass costs the same for all rows, so those that want no draft keep up too.
+        reads = fits if turn.straight_line else length > 0
+        unread = jnp.where(first & reads, text.length - state.cached, 0)
         # A loop costs a small model some 4% of each step, even if it goes round only once.
-        loops = self.slots > 2 or tree is not None
+        loops = (self.slots > 2 or tree is not None) and not turn.straight_line
         passes = jnp.maximum(1, -(-unread.max() // slots)) if loops else 1
         length = jnp.where(unread > passes * slots, 0, length)
 

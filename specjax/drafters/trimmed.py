@@ -10,7 +10,7 @@ import numpy as np
 from flax import struct
 from jax.typing import DTypeLike
 
-from specjax.core import Output, Prefill, Tokens, Tree
+from specjax.core import Output, Prefill, Tokens, Tree, row_state
 from specjax.kernels.layouts import Weight, select_outputs, take_rows
 from specjax.kernels.matmul import Multiply, matmul
 from specjax.models import Transformer
@@ -29,6 +29,9 @@ class PromptHead(struct.PyTreeNode):
 
     ids: jax.Array  # [B, T] int32; past the vocabulary at padding, a repeat or a kept token
     weight: jax.Array  # [B, T, width]
+
+    def insert(self, one: Self, row: jax.Array) -> Self:
+        return row_state.put(self, one, row)
 
 
 class TrimmedHead(struct.PyTreeNode):

@@ -103,7 +103,8 @@ class Intersection(struct.PyTreeNode):
         ends = jnp.cumsum(counts, axis=1)
         length = jnp.minimum(ends[:, -1], most)
         at = (ends[:, -1] - length)[:, None] + jnp.arange(width or counts.shape[1] * MAX_PIECES)
-        token = jax.vmap(functools.partial(jnp.searchsorted, side="right"))(ends, at)
+        method = "scan" if width else "compare_all"  # A round's few tokens need no loop.
+        token = jax.vmap(functools.partial(jnp.searchsorted, side="right", method=method))(ends, at)
         piece = (at - rows.take(ends - counts, token)).clip(0, MAX_PIECES - 1)
         return Tokens(self.pieces[rows.take(tokens.ids, token), piece], length)
 

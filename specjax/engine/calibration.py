@@ -13,10 +13,12 @@ import numpy as np
 
 from specjax import cluster, machine
 from specjax.core import State
+from specjax.core.sampling import Stages
 from specjax.engine.encoding import Row
 from specjax.engine.packing import Shape, pack
 from specjax.engine.programs import Programs
 from specjax.engine.request import Settings
+from specjax.engine.traced import Variant
 from specjax.errors import InputError
 from specjax.kernels import describe_kernel
 from specjax.versioned import read_versioned, write_versioned
@@ -25,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 FEWEST_SAMPLES, MOST_SAMPLES, SECONDS = 5, 12, 2.0
+TIMED_ROUNDS = 3  # In a call on an accelerator, where calling takes a good share of one.
 LEAST_EXTRA = 0.04  # Of a plain step. A draft that seemed free would be kept however poor it was.
 HOPELESS = 0.8  # Once a round costs this share of a plain step for each token, more cannot pay.
 
@@ -40,12 +43,15 @@ class Prices:
         """Call it before there is a state of this shape, since measuring needs room for one."""
         if not self._programs.needs_costs or (shape.batch in self._costs and not anew):
             return
+        programs = self._programs
+        if programs.straight_line and len(programs.drafter.step_choices(shape.batch)) == 1:
+            return  # A straight-line round with one size of draft has nothing to choose.
         file = self._profile(shape.batch)
         costs = None if anew else cluster.on_leader(lambda: self._read(file))
         if costs is None:
             logger.info("Timing rounds for k auto (once for this machine and batch size)")
-            by_rows = {count: self._measure(shape, count) for count in sorted({1, shape.batch})}
-            costs = cluster.on_leader(lambda: _saved(file, [by_rows[1], by_rows[shape.batch]]))
+            measured = self._measure(shape)
+            costs = cluster.on_leader(lambda: _saved(file, measured))
         self._costs[shape.batch] = np.array(costs, np.float32)
 
     def added_to(self, state: State) -> State:
@@ -63,7 +69,7 @@ class Prices:
             re.sub(r"0x\w+", "", str(programs.structure)),  # Without the functions' addresses.
             [(np.shape(weight), str(getattr(weight, "dtype", ""))) for weight in programs.weights],
         )
-        where = (describe_kernel(programs.weights), machine.describe_hardware(), jax.__version__)
+        where = (describe_kernel(programs.models[0]), machine.describe_hardware(), jax.__version__)
         name = hashlib.sha256(repr((models, where, batch)).encode()).hexdigest()[:16]
         return machine.cache_dir() / "profiles" / f"{name}.json"
 
@@ -75,18 +81,46 @@ class Prices:
                 return costs.tolist()
         return None
 
-    def _measure(self, shape: Shape, running: int) -> list[float]:
-        """Seconds for a round with 0 to N drafted tokens, from the very program that decodes."""
+    def _measure(self, shape: Shape) -> list[list[float]]:
+        """Seconds for a round with 0 to N drafted tokens: if one row runs, and if all do.
+
+        They come from the very programs that decode.
+        """
+        if self._programs.straight_line:
+            return [self._straight_line_costs(shape)] * 2
+        by_rows = {count: self._branching_costs(shape, count) for count in sorted({1, shape.batch})}
+        return [by_rows[1], by_rows[shape.batch]]
+
+    def _fresh_state(self, shape: Shape, running: int) -> State:
+        row = Row("", [0], Settings(max_new_tokens=shape.new_tokens), ())
+        return self._programs.start(*pack([row] * running, shape), max_new_tokens=shape.new_tokens)
+
+    def _straight_line_costs(self, shape: Shape) -> list[float]:
+        """The verifying pass never changes, so each draft step adds the same time."""
+        programs, state = self._programs, self._fresh_state(shape, shape.batch)
+        fewest, *_, most = programs.variants(Stages(), shape.batch)
+
+        def seconds(variant: Variant) -> float:
+            nonlocal state
+            started = time.perf_counter()
+            state = jax.block_until_ready(programs.run(state, variant, TIMED_ROUNDS))[0]
+            return (time.perf_counter() - started) / TIMED_ROUNDS
+
+        samples = [[seconds(fewest), seconds(most)] for _ in range(1 + FEWEST_SAMPLES)]
+        resting, drafting = typical_costs(np.array(samples[1:]))  # The first compiled.
+        sizes = np.arange(programs.drafter.size + 1)
+        return (resting + (drafting - resting) / most.steps * sizes).tolist()
+
+    def _branching_costs(self, shape: Shape, running: int) -> list[float]:
         programs, drafter = self._programs, self._programs.drafter
         most, width = drafter.size, drafter.width(shape.batch)
-        row = Row("", [0], Settings(max_new_tokens=shape.new_tokens), ())
-        state = programs.start(*pack([row] * running, shape), max_new_tokens=shape.new_tokens)
+        state = self._fresh_state(shape, running)
 
         def seconds(size: int, rounds: int = 1) -> float:
             nonlocal state
             state = self._set(state, forced=np.array(size, np.int32))
             started = time.perf_counter()
-            state = jax.block_until_ready(programs.run(state, rounds))[0]
+            state = jax.block_until_ready(programs.run(state, Variant(), rounds))[0]
             return time.perf_counter() - started
 
         seconds(0)  # Compiles.

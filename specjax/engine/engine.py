@@ -9,7 +9,7 @@ from specjax import cluster, defaults
 from specjax.checkpoints import Tokenizer, save_model
 from specjax.core import Drafter, Model, Prefill, Verifier
 from specjax.core.verifiers import best_verifier
-from specjax.engine.batch import Batch, Slot
+from specjax.engine.batch import Batch, Slot, stages_of
 from specjax.engine.calibration import Prices
 from specjax.engine.completion import Completion
 from specjax.engine.encoding import Row, encode, samples_of
@@ -136,8 +136,9 @@ class Engine:
 
     def warm_up(self, rows: Sequence[Row]) -> None:
         """Compiles the programs for batches of these rows, by running them on filler."""
-        for shape in sorted({self.shape_of(batch) for batch in self.batches(rows)}):
-            self.begin([], shape).advance(1)
+        kinds = {(self.shape_of(batch), stages_of(batch)): batch for batch in self.batches(rows)}
+        for (shape, _), batch in sorted(kinds.items()):
+            self.begin([], shape).warm_up(batch)
 
     def updates(self, rows: Iterable[Row], streaming: bool = True) -> Iterator[Update]:
         """Each row's text in turn: after every round if `streaming`, or else when it is done."""

@@ -15,6 +15,7 @@ from specjax.checkpoints import Tokenizer
 from specjax.checkpoints.fill import checksum
 from specjax.checkpoints.tokenizers import token_texts
 from specjax.core import Drafter, Model, Tokens, Verifier, theory, verify_block
+from specjax.core.protocols import is_straight_line
 from specjax.core.verifiers import BLOCK_NEEDS_A_CHAIN
 from specjax.drafters.skip import Skipped, describe_skipped, skippable
 from specjax.engine.factories import import_factory, make_drafter, names_a_factory
@@ -104,8 +105,9 @@ class Method:
             return None
         given = (target, tokenizer, model, model_tokenizer, counted_texts)
         if self.auto and self.kind != "factory":
-            on_cpu = jax.default_backend() == "cpu"
-            places = max(self.tree, defaults.CPU_AUTO_PLACES if on_cpu else defaults.AUTO_PLACES)
+            places = max(self.tree, defaults.CPU_AUTO_PLACES)
+            if is_straight_line(target):  # There, the roots count too.
+                places = max(self.tree + 1, defaults.AUTO_PLACES)
             longest = dataclasses.replace(self, k=self.k or self._auto_depth(target, model))
             return drafters.AutoDrafter.of(longest._whole(*given), places=places)
         return self._whole(*given)

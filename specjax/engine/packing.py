@@ -46,7 +46,8 @@ def pack(rows: Sequence[Row], shape: Shape) -> tuple[Tokens, np.ndarray, Samplin
         return np.array([getattr(row.settings, name) for row in rows])
 
     halves = np.array([divmod(int(row.settings.seed), 2**32) for row in rows], np.uint32)
-    sampling = {field.name: column(field.name) for field in dataclasses.fields(Sampling)}
+    names = (field.name for field in dataclasses.fields(Sampling) if field.name != "stages")
+    sampling = {name: column(name) for name in names}
     ends = [[*row.end_tokens, *[-1] * (shape.end_tokens - len(row.end_tokens))] for row in rows]
     return (
         Tokens.of([row.prompt for row in rows], shape.prompt),

@@ -10,7 +10,6 @@ from specjax.core import State
 from specjax.engine.packing import SHORTEST_PROMPT_BUCKET, bucket
 from specjax.engine.resuming import Known, known_from
 from specjax.models import Transformer
-from specjax.models.cache import Cache
 
 logger = logging.getLogger(__name__)
 
@@ -52,11 +51,7 @@ class PrefixCache:
         self._entries.append(entry)
         shared = self._shared(entry.text, prompt)
         self.reused_tokens += shared
-        parts = (part.with_slots(slots) for part in entry.known)
-        return tuple(
-            part.replace(length=part.length.clip(max=shared)) if isinstance(part, Cache) else part
-            for part in parts
-        )
+        return tuple(part.prefix(shared, slots) for part in entry.known)
 
     def keep(self, prompt: list[int], output: list[int], state: State, row: int) -> None:
         text = prompt if self._whole_only else (prompt + output)[: self._longest]

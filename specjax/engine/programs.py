@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 from flax import nnx
-from jax.sharding import NamedSharding
-from jax.stages import Compiled
+from jax.sharding import Mesh, NamedSharding
+from jax.stages import Compiled, Lowered
 
 from specjax.core import (
     Drafter,
@@ -19,16 +19,27 @@ from specjax.core import (
     Verifier,
 )
 from specjax.core.loop import is_coupled
+from specjax.core.protocols import is_straight_line
+from specjax.core.sampling import Stages
 from specjax.drafters import AutoDrafter
 from specjax.engine import traced
 from specjax.engine.packing import Shape, pack
 from specjax.engine.resuming import Known, nothing_known, resumable
 from specjax.engine.room import require_room_for_state, require_room_to_run
-from specjax.engine.traced import Report, partitioning_of
+from specjax.engine.traced import Variant, partitioning_of
+from specjax.kernels import is_quantized
+
+EVERY_STAGE = Stages(True, True, True, True)
 
 
 def _is_network(node: object) -> bool:
     return isinstance(node, nnx.Module)
+
+
+def _compiler_options(mesh: Mesh | None, models: object) -> tuple:
+    """cuBLAS takes no int8 weight, so XLA would write out a bfloat16 copy for it in every pass."""
+    on_gpus = mesh is not None and mesh.devices.flat[0].platform == "gpu"
+    return (("xla_gpu_cublas_fallback", False),) if on_gpus and is_quantized(models) else ()
 
 
 class Programs:
@@ -50,12 +61,11 @@ class Programs:
         self._outlines: dict[tuple, State] = {}
         self.resumable = resumable(target, drafter)
         self._blank = functools.cache(functools.partial(nothing_known, self.resumable))
-        self.needs_costs = (
-            isinstance(drafter, AutoDrafter) and drafter.costs is None and is_coupled(verifier)
-        )
-        self.can_start_late = (
-            isinstance(drafter, AutoDrafter) and is_coupled(verifier) and len(self.resumable) == 2
-        )
+        self.straight_line = is_straight_line(target)
+        self.is_auto = isinstance(drafter, AutoDrafter) and is_coupled(verifier)
+        self.needs_costs = self.is_auto and self.drafter.costs is None
+        self.can_start_late = self.is_auto and len(self.resumable) == 2
+        self._options = _compiler_options(self.partitioning.mesh, (target, drafter))
 
     @property
     def models(self) -> tuple[Model, Any]:
@@ -116,10 +126,34 @@ class Programs:
         read = traced.jit_prefill(self.structure)
         return jax.block_until_ready(read(self.weights, prompt, room, hidden_layers))
 
-    def run(self, state: State, max_rounds: int, fewest_rows: int = 1) -> tuple[State, Report]:
-        """`core.run`. The caches are reused in place, so the old state is spent."""
-        limits = np.array([max_rounds, fewest_rows], np.int32)
-        return self._call(self._run_for(state), state, state, limits)
+    def run(
+        self, state: State, variant: Variant, max_rounds: int, fewest_rows: int = 1
+    ) -> tuple[State, jax.Array]:
+        """Dispatches `core.run`, for at most `MOST_ROUNDS`, and gives a packed `Report` too.
+
+        The caches are reused in place, so the old state is spent.
+        """
+        limits = np.array([min(max_rounds, traced.MOST_ROUNDS), fewest_rows], np.int32)
+        return self._call(self._run_for(state, variant), state, state, limits)
+
+    def variants(self, stages: Stages, batch: int) -> list[Variant]:
+        """The programs that may decode rows with those stages. The last drafts the most."""
+        if not self.straight_line:
+            return [Variant()]
+        choices = self.drafter.step_choices(batch) if self.is_auto else [None]
+        return [Variant(stages, steps) for steps in choices]
+
+    def best_steps(self, state: State) -> int | None:
+        """For a state's first call; each `Report` has it for the next."""
+        if not (self.straight_line and self.is_auto):
+            return None
+        program = traced.jit_best_steps(self.structure)
+        return int(program(self.weights, state.drafter_state, len(state.finish)))
+
+    def stop(self, state: State, stopped: np.ndarray) -> State:
+        """Ends the rows that are flagged, without waiting for a call that is under way."""
+        program = traced.jit_stop(state.finish.sharding if self.partitioning.mesh else None)
+        return state.replace(finish=program(state.finish, self.like(state.finish, stopped)))
 
     def like(self, old: jax.Array, new: np.ndarray) -> jax.Array:
         """`new`, to take the place of `old` in a state without compiling anything."""
@@ -127,11 +161,24 @@ class Programs:
             return jax.device_put(new)
         return jax.make_array_from_callback(new.shape, old.sharding, new.__getitem__)
 
-    def compile(self, shape: Shape) -> tuple[Compiled, Compiled, State]:
+    def compile(self, shape: Shape, stages: Stages = EVERY_STAGE) -> tuple[Compiled, Compiled, State]:
         """The two programs, for devices that need not be here, and the shapes of their state."""
         start, state = self.compile_start(shape)
-        run = self._run_for(state).lower(self.weights, state, np.ones(2, np.int32))
-        return start, run.compile(), state
+        return start, self.lower_run(state, stages).compile(), state
+
+    def lower_run(self, state: State, stages: Stages, platform: str | None = None) -> Lowered:
+        """The loop, with its longest draft."""
+        program = self._run_for(state, self.variants(stages, len(state.finish))[-1])
+        traced_run = program.trace(self.weights, state, np.ones(2, np.int32))
+        return traced_run.lower(lowering_platforms=platform and (platform,))
+
+    def described_state(self, shape: Shape) -> State:
+        """The shapes and shardings of a batch's state. On one device that needs no compiling."""
+        if self.partitioning.mesh is not None and self.partitioning.mesh.size > 1:
+            return self.compile_start(shape)[1]
+        inputs = self.partitioning.place(jax.eval_shape(lambda: pack([], shape)), "batch")
+        rest = (shape.new_tokens, None, (), False)
+        return self.partitioning.place(self._start.eval_shape(self.weights, inputs, *rest))
 
     def compile_start(self, shape: Shape) -> tuple[Compiled, State]:
         inputs = filler = pack([], shape)
@@ -165,12 +212,12 @@ class Programs:
             self._outlines[key] = state
         return self._outlines[key]
 
-    def _run_for(self, state: State) -> Any:
-        if self.partitioning.mesh is None:
-            return traced.jit_run(self.structure, self.verifier, None)
-        leaves, parts = jax.tree.flatten(state)
-        layout = (parts, tuple(leaf.sharding for leaf in leaves))
-        return traced.jit_run(self.structure, self.verifier, layout)
+    def _run_for(self, state: State, variant: Variant) -> Any:
+        layout = None
+        if self.partitioning.mesh is not None:
+            leaves, parts = jax.tree.flatten(state)
+            layout = (parts, tuple(leaf.sharding for leaf in leaves))
+        return traced.jit_run(self.structure, self.verifier, variant, layout, self._options)
 
     def _on_mesh(self, weight: Any) -> Any:
         """A drafter's own arrays, such as a table of counts, are copied to every device once."""

@@ -5,10 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from specjax.core import Finish, State
+from specjax.core import Finish, State, row_state
 
 
 def spread(one: State, like: State) -> State:
@@ -22,11 +21,6 @@ def insert(batch: State, one: State, place: int, inputs: tuple) -> State:
     return _jit_insert(_layout(batch, batch))(batch, one, place, inputs)
 
 
-def _row_axis(one: tuple[int, ...], many: tuple[int, ...]) -> int | None:
-    """None for what all rows share."""
-    return next((axis for axis, size in enumerate(one) if size != many[axis]), None)
-
-
 def _layout(state: State, like: State) -> tuple | None:
     """On a mesh: the state's shardings, with the rows split wherever `like` has more of them."""
     if not isinstance(state.finish.sharding, NamedSharding):
@@ -34,7 +28,7 @@ def _layout(state: State, like: State) -> tuple | None:
 
     def widened(array: jax.Array, wide: Any) -> Any:
         sharding: Any = array.sharding
-        if (axis := _row_axis(array.shape, wide.shape)) is None:
+        if (axis := row_state.grown_axis(array.shape, wide.shape)) is None:
             return sharding
         spec = [*sharding.spec, *[None] * (array.ndim - len(sharding.spec))]
         spec[axis] = "data"
@@ -47,13 +41,8 @@ def _layout(state: State, like: State) -> tuple | None:
 @functools.lru_cache(maxsize=32)
 def _jit_spread(shapes: tuple, layout: tuple | None) -> Any:
     def tiled(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        if (axis := _row_axis(array.shape, shape)) is None:
-            return array.copy()
-        return (
-            jnp.broadcast_to(array, shape)
-            if array.shape[axis] == 1
-            else jnp.concatenate([array] * (shape[axis] // array.shape[axis]), axis)
-        )
+        copies = [many // one if one else 1 for many, one in zip(shape, array.shape, strict=True)]
+        return jnp.tile(array, copies)
 
     def spread(one: State) -> State:
         leaves, parts = jax.tree.flatten(one)
@@ -66,18 +55,12 @@ def _jit_spread(shapes: tuple, layout: tuple | None) -> Any:
 @functools.lru_cache(maxsize=32)
 def _jit_insert(layout: tuple | None) -> Any:
     def insert(batch: State, one: State, place: jax.Array, inputs: tuple) -> State:
-        def put(many: jax.Array, own: jax.Array) -> jax.Array:
-            if len(batch.finish) == 1:
-                return own.copy()
-            if (axis := _row_axis(own.shape, many.shape)) is None:
-                return many
-            return lax.dynamic_update_slice_in_dim(many, own, place * own.shape[axis], axis)
-
         key_data, sampling, stopping = inputs
         keys = jax.random.wrap_key_data(key_data, impl="threefry2x32")
         finish = jnp.where(stopping.limit > 0, Finish.RUNNING, Finish.LENGTH).astype(jnp.int32)
         own = one.replace(keys=keys, sampling=sampling, stopping=stopping, finish=finish)
-        return jax.tree.map(put, batch, own)
+        alone = len(batch.finish) == 1
+        return jax.tree.map(jnp.copy, own) if alone else row_state.insert(batch, own, place)
 
     shardings = layout and jax.tree.unflatten(*layout)
     return jax.jit(insert, donate_argnums=0, out_shardings=shardings)

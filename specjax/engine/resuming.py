@@ -6,15 +6,14 @@ from typing import Any
 import jax
 import numpy as np
 from flax import struct
-from jax import lax
 
 from specjax.core import Drafter, Model, Prefill, State, Tokens
 from specjax.core.loop import hidden_layers_of
+from specjax.core.row_state import Snapshot, snapshots
 from specjax.drafters import ModelPredictor, SharedIds
 from specjax.models import Transformer
-from specjax.models.cache import Cache, Source
 
-Known = tuple[Cache | Source, ...]  # One row's, for each of the `resumable` models.
+Known = tuple[Snapshot, ...]  # One row's, for each of the `resumable` models.
 
 
 def resumable(target: Model, drafter: Drafter | None) -> list[Transformer]:
@@ -47,9 +46,8 @@ def primed(models: tuple[Model, Drafter | None], known: Known) -> tuple[Any, Any
 
 def known_from(state: State, row: int, models: int, slots: int) -> Known:
     """A copy of a row's first `slots`, in the caches of so many models."""
-    caches = [state.cache, *nodes_in(state.drafter_state, Cache)][:models]
-    parts = (cache if cache.source is None else cache.source for cache in caches)
-    return tuple(jax.tree.map(lambda array: _row_of(array, row, slots), part) for part in parts)
+    keepers = (state.cache, state.drafter_state)[:models]
+    return tuple(snapshots(keeper, row, slots)[0] for keeper in keepers)
 
 
 def nothing_known(models: list[Transformer], slots: int) -> Known:
@@ -68,18 +66,9 @@ def nodes_in(tree: Any, kind: type) -> list[Any]:
     return [leaf for leaf in leaves if isinstance(leaf, kind)]
 
 
-@functools.partial(jax.jit, static_argnums=2)  # Layers are alike, so few programs are compiled.
-def _row_of(array: jax.Array, row: jax.Array, slots: int) -> jax.Array:
-    """Of a length [B], a mask [B, T], or a buffer [..., B, G, T, D]."""
-    array = lax.dynamic_slice_in_dim(array, row, 1, axis=max(0, array.ndim - 4))
-    if array.ndim == 1:
-        return array.clip(max=slots)
-    return array[:, :slots] if array.ndim == 2 else array[..., :slots, :]
-
-
 class _Resuming(struct.PyTreeNode):
     model: Any
-    known: Cache | Source
+    known: Snapshot
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "model"), name)

@@ -84,7 +84,8 @@ class Scheduler:
             if batch.done:
                 return
             rounds = 1 if self._streaming else rounds_per_call(batch.running)
-            self._keep(batch, batch.advance(rounds, refilling and self._next_fits(shape)))
+            until_one_ends = refilling and self._next_fits(shape)
+            self._keep(batch, batch.advance(rounds, until_one_ends, look_ahead=True))
             yield from self._report()
 
     def _keep(self, batch: Batch, ended: dict[int, Slot]) -> None:
@@ -102,7 +103,7 @@ class Scheduler:
         if late:
             ended = batch.advance(1, remember=False)
             yield from self._report()
-            batch.state = engine.prices.added_to(programs.join(batch.state, inputs[0], known))
+            batch.restart(engine.prices.added_to(programs.join(batch.state, inputs[0], known)))
             self._keep(batch, ended)
         return batch
 

@@ -4,7 +4,7 @@ They are cached by the weights' structure, so that engines of one shape share th
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from specjax import core
 from specjax.core import (
     Draft,
+    Finish,
     History,
     Log,
     Model,
@@ -23,10 +24,19 @@ from specjax.core import (
     Verifier,
 )
 from specjax.core.loop import room_for
+from specjax.core.sampling import Stages
+from specjax.engine.report import Report
 from specjax.engine.resuming import Known, primed
 from specjax.models.partitioning import UNSPLIT, Partitioning
 
-Report = tuple[Log, jax.Array, jax.Array]  # The log, each row's `Finish`, and its output's length.
+MOST_ROUNDS = 16  # In one call. With nothing to watch for, the host still looks in, for Ctrl-C.
+
+
+class Variant(NamedTuple):
+    """Which of a straight-line loop's programs runs. A CPU has one, which branches instead."""
+
+    stages: Stages | None = None
+    steps: int | None = None  # Of an `AutoDrafter`.
 
 
 def partitioning_of(target: Model) -> Partitioning:
@@ -87,15 +97,41 @@ def jit_prefill(structure: Any) -> Any:
     return jax.jit(prefill, static_argnums=(2, 3))
 
 
-@functools.lru_cache(maxsize=32)
-def jit_run(structure: Any, verifier: Verifier, layout: tuple | None) -> Any:
-    def run(weights: list[jax.Array], state: State, limits: jax.Array) -> tuple[State, Report]:
+@functools.lru_cache(maxsize=64)
+def jit_run(
+    structure: Any, verifier: Verifier, variant: Variant, layout: tuple | None, options: tuple
+) -> Any:
+    """The program gives the new state and a packed `Report`. `options` are the compiler's."""
+
+    def run(weights: list[jax.Array], state: State, limits: jax.Array) -> tuple[State, jax.Array]:
         target, drafter = structure.unflatten(weights)
+        if variant.steps is not None:
+            drafter = drafter.replace(steps=variant.steps)
+        sampling, before = state.sampling, state.history.generated
+        state = state.replace(sampling=sampling.replace(stages=variant.stages))
         state = core.run(target, drafter, state, limits[0], verifier, limits[1])
+        steps = 0 if variant.steps is None else drafter.best_steps(state.drafter_state, len(before))
+        report = Report.packed(state, before, MOST_ROUNDS * room_for(drafter, 0), steps)
         # Every host sees every row, and so all take the same decisions about stop strings.
-        report = (state.log, state.finish, state.history.generated)
-        return state, partitioning_of(target).constrain(report)
+        return state.replace(sampling=sampling), partitioning_of(target).constrain(report)
 
     # The state leaves as it came, down to how its shardings are spelt, or the next call compiles.
-    shardings = None if layout is None else jax.tree.unflatten(*layout)
-    return jax.jit(run, donate_argnums=1, out_shardings=(shardings, None))
+    shardings = (None if layout is None else jax.tree.unflatten(*layout), None)
+    return jax.jit(run, donate_argnums=1, out_shardings=shardings, compiler_options=dict(options))
+
+
+@functools.lru_cache(maxsize=32)
+def jit_best_steps(structure: Any) -> Any:
+    def best_steps(weights: list[jax.Array], state: Any, batch: int) -> jax.Array:
+        target, drafter = structure.unflatten(weights)
+        return partitioning_of(target).constrain(drafter.best_steps(state, batch))
+
+    return jax.jit(best_steps, static_argnums=2)
+
+
+@functools.lru_cache(maxsize=32)
+def jit_stop(sharding: Any) -> Any:
+    def stop(finish: jax.Array, stopped: jax.Array) -> jax.Array:
+        return jnp.where(stopped, jnp.int32(Finish.STOP), finish)
+
+    return jax.jit(stop, out_shardings=sharding)

@@ -1,21 +1,22 @@
-"""Masked, grouped-query attention. Scores and softmax are float32.
+"""Grouped-query attention under a dense mask. Scores and softmax are float32.
 
-All versions take scaled queries [B, N, H, D], keys and values [B, G, T, D] (G divides H), a mask
+These versions take scaled queries [B, N, H, D], keys and values [B, G, T, D] (G divides H), a mask
 [B, N, T] and a bias [B or 1, H, N, T] or None. They return [B, N, H, D] in float32, with zeros for
 a query that sees no key.
 """
 
 import functools
-from typing import Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from specjax.kernels.matmul import precision_for
+from specjax.kernels.store import Buffers, keys_and_values
 
 BLOCK = 256
-_MASKED = float(jnp.finfo(jnp.float32).min)
+MASKED = float(jnp.finfo(jnp.float32).min)
 
 
 def xla_attention(
@@ -25,14 +26,41 @@ def xla_attention(
     return _mixed(weights, values, mask).transpose(0, 3, 1, 2, 4).reshape(queries.shape)
 
 
-@jax.custom_jvp
-def blockwise_attention(
+def gpu_xla_attention(
     queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array, bias: jax.Array | None
 ) -> jax.Array:
-    """Reads a long buffer a block at a time, up to the last slot that any query sees."""
-    (batch, count, heads, size), (_, groups, slots, _) = queries.shape, keys.shape
-    if slots <= 2 * BLOCK:
+    """`xla_attention` in three kernels: scores, softmax and mixing.
+
+    Left to itself, XLA transposes the scores to suit the matmuls, and the softmax then takes three.
+    """
+    batch, count, heads, size = queries.shape
+    if count * heads == keys.shape[1]:  # One query for each key head: XLA fuses all of it.
         return xla_attention(queries, keys, values, mask, bias)
+    grouped = queries.swapaxes(1, 2).reshape(batch, keys.shape[1], -1, size)
+    scores = lax.optimization_barrier(_contract("bgrd,bgtd->bgrt", grouped, keys))
+    # A reshape on either side would keep the softmax from fusing, so the mask takes this shape.
+    seen = jnp.tile(mask, (1, heads // keys.shape[1], 1))[:, None]
+    if bias is not None:
+        scores += bias.reshape(-1, *scores.shape[1:])
+    weights = jnp.where(seen, jax.nn.softmax(jnp.where(seen, scores, MASKED)), 0)
+    weights = lax.optimization_barrier(weights.astype(values.dtype))
+    mixed = _contract("bgrt,bgtd->bgrd", weights, values)
+    return mixed.reshape(batch, heads, count, size).swapaxes(1, 2)
+
+
+@jax.custom_jvp
+def blockwise_attention(
+    queries: jax.Array,
+    buffers: Buffers,
+    mask: jax.Array,
+    bias: jax.Array | None,
+    layer: jax.Array | None = None,
+) -> jax.Array:
+    """Reads a long cache a block at a time, up to the last slot that any query sees.
+
+    With `layer` the buffers are all layers', and only those blocks are sliced out of them.
+    """
+    (batch, count, heads, size), (groups, slots) = queries.shape, buffers[0].shape[-3:-1]
 
     def add_block(index: jax.Array, carry: tuple) -> tuple:
         top, total, mixed = carry
@@ -41,43 +69,36 @@ def blockwise_attention(
         def block(array: jax.Array, axis: int) -> jax.Array:
             return lax.dynamic_slice_in_dim(array, first, BLOCK, axis)
 
+        def entries(buffer: jax.Array) -> jax.Array:
+            if layer is None:
+                return block(buffer, 2)
+            sizes = (1, batch, groups, BLOCK, buffer.shape[-1])
+            return lax.dynamic_slice(buffer, (layer, 0, 0, first, 0), sizes)[0]
+
+        keys, values = keys_and_values(tuple(map(entries, buffers)))
         seen = block(mask, 2) & (first + jnp.arange(BLOCK) >= index * BLOCK)
-        scores = _scores(queries, block(keys, 2), seen, None if bias is None else block(bias, 3))
+        scores = _scores(queries, keys, seen, None if bias is None else block(bias, 3))
         new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
         kept = jnp.exp(top - new_top)
         weights = jnp.where(seen[:, None, None], jnp.exp(scores - new_top), 0)
         total = kept * total + weights.sum(-1, keepdims=True)
-        return new_top, total, kept * mixed + _mixed(weights, block(values, 2), seen)
+        return new_top, total, kept * mixed + _mixed(weights, values, seen)
 
     live = jnp.where(mask, jnp.arange(slots) + 1, 0).max()
     zeros = jnp.zeros((batch, groups, heads // groups, count, size), jnp.float32)
-    nothing = (zeros[..., :1] + _MASKED, zeros[..., :1], zeros)
+    nothing = (zeros[..., :1] + MASKED, zeros[..., :1], zeros)
     _, total, mixed = lax.fori_loop(0, -(-live // BLOCK), add_block, nothing)
     mixed /= jnp.where(total == 0, 1, total)
     return mixed.transpose(0, 3, 1, 2, 4).reshape(queries.shape)
 
 
-def fused_attention(
-    queries: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    mask: jax.Array,
-    bias: jax.Array | None,
-    implementation: Literal["xla", "cudnn"] = "cudnn",
-) -> jax.Array:
-    """JAX's own, which keeps no scores in memory. It rounds the bias and the result as the keys."""
-    # It masks by adding, which would not hide a NaN that a rejected draft has left.
-    keys = jnp.where(mask.any(1)[:, None, :, None], keys, 0)
-    mixed = jax.nn.dot_product_attention(
-        queries.astype(keys.dtype),
-        keys.swapaxes(1, 2),
-        values.swapaxes(1, 2),
-        None if bias is None else bias.astype(keys.dtype),
-        mask[:, None],
-        scale=1.0,
-        implementation=implementation,
-    )
-    return jnp.where(mask.any(-1)[..., None, None], mixed.astype(jnp.float32), 0)
+@blockwise_attention.defjvp
+def _differentiate_whole(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    def whole(queries: jax.Array, buffers: Buffers, mask: Any, bias: Any, layer: Any) -> jax.Array:
+        own = buffers if layer is None else tuple(buffer[layer] for buffer in buffers)
+        return xla_attention(queries, *keys_and_values(own), mask, bias)
+
+    return jax.jvp(whole, primals, tangents)
 
 
 def _scores(
@@ -89,7 +110,7 @@ def _scores(
     scores = _contract("bnghd,bgtd->bghnt", grouped, keys)
     if bias is not None:
         scores += bias.reshape(-1, *scores.shape[1:])
-    return jnp.where(mask[:, None, None], scores, _MASKED)
+    return jnp.where(mask[:, None, None], scores, MASKED)
 
 
 def _mixed(weights: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
@@ -121,5 +142,4 @@ def native_attention(
     return call(queries, keys, values, mask, jnp.zeros(0, jnp.float32) if bias is None else bias)
 
 
-for _attention in (blockwise_attention, native_attention):
-    _attention.defjvp(functools.partial(jax.jvp, xla_attention))
+native_attention.defjvp(functools.partial(jax.jvp, xla_attention))

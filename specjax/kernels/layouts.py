@@ -7,11 +7,13 @@ be `Int8`.
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.sharding import PartitionSpec
 
 from specjax.kernels import build
 from specjax.kernels.arena import Arena
@@ -43,6 +45,13 @@ def quantized(weight: jax.Array) -> Int8:
     scale = jnp.abs(wide).max(-1) / 127
     steps = jnp.round(wide / jnp.where(scale > 0, scale, 1)[..., None])
     return Int8(steps.astype(jnp.int8), scale, weight.dtype)
+
+
+def quantized_shape(weight: jax.ShapeDtypeStruct) -> Int8:
+    """What `quantized` gives for a weight that is only declared, on a mesh."""
+    by_output = weight.sharding.update(spec=PartitionSpec(*weight.sharding.spec[: weight.ndim - 1]))
+    scale: Any = jax.ShapeDtypeStruct(weight.shape[:-1], jnp.float32, sharding=by_output)
+    return Int8(weight.update(dtype=jnp.dtype(jnp.int8)), scale, weight.dtype)
 
 
 def pack(weight: np.ndarray, int8: bool = False, arena: Arena | None = None) -> Weight:

@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from specjax.kernels.layouts import Int8, Weight, is_packed, unpack
 from specjax.kernels.project import Matrix, native_project
 
-Multiply = Callable[[jax.Array, Any, int], jax.Array]  # As `matmul`.
+Multiply = Callable[..., jax.Array]  # As `matmul`.
 
 
 def precision_for(dtype: jnp.dtype) -> jax.lax.Precision | None:
@@ -18,24 +18,29 @@ def precision_for(dtype: jnp.dtype) -> jax.lax.Precision | None:
     return jax.lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
 
-def matmul(x: jax.Array, weight: Weight, outputs: int) -> jax.Array:
-    """[..., in] -> [..., outputs] float32. The weight's form chooses the kernel."""
+def matmul(x: jax.Array, weight: Weight, outputs: int, narrow: bool = False) -> jax.Array:
+    """[..., in] -> [..., outputs] float32. The weight's form chooses the kernel.
+
+    With `narrow`, sums are rounded to the weight's dtype, and cross a mesh's links as that.
+    """
     if is_packed(weight):
         return _native_matmul(x.astype(jnp.float32), weight, outputs)
     if isinstance(weight, Int8):
-        return matmul(x, weight.values.astype(weight.dtype), outputs) * weight.scale
+        return matmul(x, weight.values.astype(weight.dtype), outputs, narrow) * weight.scale
     flat = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
-    if len(flat) == 1:
+    if narrow:
+        result = _dot(flat, weight, weight.dtype).astype(jnp.float32)
+    elif len(flat) == 1:
         result = jax.lax.platform_dependent(flat, weight, cpu=_one_row_on_cpu, default=_dot)
     else:
         result = _dot(flat, weight)
     return result.reshape(*x.shape[:-1], outputs)
 
 
-def _dot(x: jax.Array, weight: jax.Array) -> jax.Array:
+def _dot(x: jax.Array, weight: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
     precision = precision_for(weight.dtype)
     return jnp.einsum(
-        "ni,oi->no", x, weight, precision=precision, preferred_element_type=jnp.float32
+        "ni,oi->no", x, weight, precision=precision, preferred_element_type=dtype
     )
 
 

@@ -13,16 +13,17 @@ _ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")  # As project.h numbe
 _NOTHING = np.zeros(0, np.float32)
 
 
-class Matrix(NamedTuple):
-    weight: Weight  # Packed.
-    outputs: int
-    bias: jax.Array | None = None
-
-
 class Normalising(NamedTuple):
     weight: jax.Array | None = None
     bias: jax.Array | None = None  # With one, the mean is taken out too.
     epsilon: float = 0.0
+
+
+class Matrix(NamedTuple):
+    weight: Weight  # Packed.
+    outputs: int
+    bias: jax.Array | None = None
+    head_norm: Normalising = Normalising()  # An RMS norm, as wide as a head, for each of them.
 
 
 def native_project(
@@ -34,7 +35,7 @@ def native_project(
     activation: str | None = None,
     residual: jax.Array | None = None,
 ) -> Sequence[jax.Array]:
-    """Each matrix's output for the normed x. All but the last are then rotated.
+    """Each matrix's output for the normed x. After any `head_norm`, all but the last are rotated.
 
     The first is then multiplied by `gain`, activated (and multiplied by the second, if there are
     just two), and added to `residual`.
@@ -54,11 +55,13 @@ def native_project(
     for matrix, scale in zip(matrices, scales, strict=True):
         values = matrix.weight.values if isinstance(matrix.weight, Int8) else matrix.weight
         arguments += [values, *(_sized(one, (matrix.outputs,)) for one in (scale, matrix.bias))]
+        arguments.append(_head_norm_weight(matrix))
     results = [jax.ShapeDtypeStruct((*rows, m.outputs), jnp.float32) for m in matrices]
     return jax.ffi.ffi_call("SpecjaxProject", results, vmap_method="sequential")(
         x.astype(jnp.float32),
         *arguments,
         epsilon=np.float32(norm.epsilon),
+        head_epsilon=np.float32(matrices[0].head_norm.epsilon),
         gain=np.float32(gain),
         activation=np.int32(_ACTIVATIONS.index(activation)),
     )
@@ -70,6 +73,13 @@ def native_norm(x: jax.Array, norm: Normalising) -> jax.Array:
     )
     weights = (_sized(one, x.shape[-1:]) for one in (norm.weight, norm.bias))
     return call(x, *weights, epsilon=np.float32(norm.epsilon))
+
+
+def _head_norm_weight(matrix: Matrix) -> jax.typing.ArrayLike:
+    weight, bias, _ = matrix.head_norm
+    if weight is not None and (matrix.outputs % weight.size or bias is not None):
+        raise ValueError(f"a head's norm must have no bias, and divide {matrix.outputs} outputs")
+    return _NOTHING if weight is None else weight
 
 
 def _sized(array: jax.Array | None, shape: tuple[int, ...]) -> jax.typing.ArrayLike:

@@ -4,31 +4,35 @@ Entries past the end are dropped. Masking multiplies a value by zero, which does
 a non-finite value is stored as zero with a NaN key: it then spoils only the queries that see it.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from specjax.core import rows
+
 KeysValues = tuple[jax.Array, jax.Array]
+Buffers = tuple[jax.Array, ...]  # Keys and values [B, G, T, D], or both in one [B, G, T, 2 D].
 
 
-def _storable(new: KeysValues, dtype: DTypeLike) -> KeysValues:
+def keys_and_values(buffers: Buffers) -> KeysValues:
+    keys, values = buffers if len(buffers) == 2 else jnp.split(buffers[0], 2, axis=-1)
+    return keys, values
+
+
+def entries_of(new: KeysValues, dtype: DTypeLike, joined: bool) -> Buffers:
+    """What is to be stored in each buffer, [B, N, G, *]."""
     keys, values = new
     finite = jnp.isfinite(values)
-    return jnp.where(finite, keys, jnp.nan).astype(dtype), jnp.where(finite, values, 0).astype(
-        dtype
-    )
-
-
-def as_cache(new: KeysValues, dtype: DTypeLike) -> KeysValues:
-    """A cache that holds just these entries."""
-    keys, values = _storable(new, dtype)
-    return keys.swapaxes(1, 2), values.swapaxes(1, 2)
+    both = jnp.where(finite, keys, jnp.nan).astype(dtype), jnp.where(finite, values, 0).astype(dtype)
+    return (jnp.concatenate(both, axis=-1),) if joined else both
 
 
 def xla_store(
-    cached: KeysValues, new: KeysValues, first: jax.Array, layer: jax.Array | None = None
-) -> KeysValues:
+    cached: Buffers, new: KeysValues, first: jax.Array, layer: jax.Array | None = None
+) -> Buffers:
     """With `layer`, the caches are [L, B, G, T, D]."""
     slots = first[:, None] + jnp.arange(new[0].shape[1])
     places = jnp.stack([slots] if layer is None else [jnp.full_like(slots, layer), slots], axis=-1)
@@ -41,15 +45,48 @@ def xla_store(
         operand_batching_dims=(cached[0].ndim - 4,),
         scatter_indices_batching_dims=(0,),
     )
-    keys, values = (
-        lax.scatter(buffer, places, entries, axes, unique_indices=True, mode="drop")
-        for buffer, entries in zip(cached, _storable(new, cached[0].dtype), strict=True)
+    entries = entries_of(new, cached[0].dtype, joined=len(cached) == 1)
+    return tuple(
+        lax.scatter(buffer, places, own, axes, unique_indices=True, mode="drop")
+        for buffer, own in zip(cached, entries, strict=True)
     )
-    return keys, values
+
+
+def block_store(
+    cached: Buffers, new: KeysValues, first: jax.Array, layer: jax.Array | None = None
+) -> Buffers:
+    """`xla_store` with one write for each row. A TPU would scatter one entry at a time."""
+    entries = entries_of(new, cached[0].dtype, joined=len(cached) == 1)
+    blocks = (one.swapaxes(1, 2) if layer is None else one.swapaxes(1, 2)[None] for one in entries)
+    return tuple(
+        _with_block(buffer, block, first, layer)
+        for buffer, block in zip(cached, blocks, strict=True)
+    )
+
+
+def _with_block(buffer: jax.Array, block: jax.Array, first: jax.Array, layer: Any) -> jax.Array:
+    """`block` has the buffer's axes. If those start with layers, it goes from `layer` on."""
+
+    def in_row(buffer: jax.Array, block: jax.Array, first: jax.Array) -> jax.Array:
+        slots = buffer.shape[-2]
+        block = block[..., :slots, :]
+        # A slice that overhangs is moved back, so there the old entries are written again.
+        start = jnp.minimum(first, slots - block.shape[-2])
+        corner = (*[layer] * (buffer.ndim - 3), 0, start, 0)
+        source = jnp.arange(block.shape[-2]) - (first - start)
+        moved = jnp.moveaxis(rows.look_up(jnp.moveaxis(block, -2, 0), source), 0, -2)
+        old = lax.dynamic_slice(buffer, corner, block.shape)
+        return lax.dynamic_update_slice(buffer, jnp.where(source[:, None] < 0, old, moved), corner)
+
+    axis = buffer.ndim - 4
+    if len(first) == 1:  # Under `vmap` it would be a scatter, even for one row.
+        one = in_row(buffer.squeeze(axis), block.squeeze(axis), first[0])
+        return jnp.expand_dims(one, axis)
+    return jax.vmap(in_row, (axis, axis, 0), axis)(buffer, block, first)
 
 
 @jax.custom_jvp
-def native_store(cached: KeysValues, new: KeysValues, first: jax.Array) -> KeysValues:
+def native_store(cached: Buffers, new: KeysValues, first: jax.Array) -> Buffers:
     """One call in place of several; and JAX 0.10's scatter converts a whole bfloat16 buffer."""
     batch, groups, _, size = cached[0].shape
     # The kernel trusts these shapes with raw pointers.
@@ -64,11 +101,11 @@ def native_store(cached: KeysValues, new: KeysValues, first: jax.Array) -> KeysV
 
 
 @native_store.defjvp
-def _differentiate_in_xla(primals: tuple, tangents: tuple) -> tuple[KeysValues, KeysValues]:
+def _differentiate_in_xla(primals: tuple, tangents: tuple) -> tuple[Buffers, Buffers]:
     return jax.jvp(xla_store, primals, tangents)
 
 
-def xla_move(cached: KeysValues, first: jax.Array, path: jax.Array, count: jax.Array) -> KeysValues:
+def xla_move(cached: Buffers, first: jax.Array, path: jax.Array, count: jax.Array) -> Buffers:
     """Slot `first + i` gets the entry at `first + path[i]`, for i below `count`; `path` rises.
 
     Later slots of the block are left undefined.
@@ -78,14 +115,20 @@ def xla_move(cached: KeysValues, first: jax.Array, path: jax.Array, count: jax.A
         slots, entries = first + jnp.arange(path.size), buffer[..., first + path, :]
         return buffer.at[..., slots, :].set(entries, mode="drop", unique_indices=True)
 
-    rows = cached[0].ndim - 4
-    keys, values = (jax.vmap(in_row, (rows, 0, 0), rows)(one, first, path) for one in cached)
-    return keys, values
+    axis = cached[0].ndim - 4
+    return tuple(jax.vmap(in_row, (axis, 0, 0), axis)(one, first, path) for one in cached)
+
+
+def block_move(cached: Buffers, first: jax.Array, path: jax.Array, count: jax.Array) -> Buffers:
+    """`xla_move` with one write for each row."""
+    axis = cached[0].ndim - 4
+    on_path = jax.vmap(lambda buffer, slots: buffer[..., slots, :], (axis, 0), axis)
+    return tuple(_with_block(one, on_path(one, first[:, None] + path), first, 0) for one in cached)
 
 
 def native_move(
-    cached: KeysValues, first: jax.Array, path: jax.Array, count: jax.Array
-) -> KeysValues:
+    cached: Buffers, first: jax.Array, path: jax.Array, count: jax.Array
+) -> Buffers:
     # The kernel trusts these shapes with raw pointers.
     if not (
         cached[0].shape == cached[1].shape
@@ -97,7 +140,7 @@ def native_move(
     return _in_place("SpecjaxMove", cached, *indices)
 
 
-def _in_place(kernel: str, cached: KeysValues, *arguments: jax.Array) -> KeysValues:
+def _in_place(kernel: str, cached: Buffers, *arguments: jax.Array) -> Buffers:
     results = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in cached]
     keys, values = jax.ffi.ffi_call(
         kernel, results, input_output_aliases={0: 0, 1: 1}, vmap_method="sequential"

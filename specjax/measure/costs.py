@@ -13,6 +13,7 @@ import numpy as np
 from specjax.core import Drafter, Model, State, Tokens, distribution, loop
 from specjax.core.protocols import depth_of
 from specjax.engine import Engine
+from specjax.engine.batch import stages_of
 from specjax.engine.encoding import Row
 
 Pass = Callable[[Model, Drafter, State], tuple[State, Any]]
@@ -85,6 +86,11 @@ class PassTimer:
         ]
         shape = engine.shape_of(rows)
         self._states = {n: engine.begin(rows[:n], shape).state for n in sorted({*running})}
+        if engine.programs.straight_line:  # As in the loop, which has no branch there.
+            self._states = {
+                count: state.replace(sampling=state.sampling.replace(stages=stages_of(rows)))
+                for count, state in self._states.items()
+            }
         self._samples: list[list[float]] = []
         self._time_each()  # Compiles.
 

@@ -72,7 +72,7 @@ def time_warm_up(engine: Engine, rows: Sequence[Row], shared: SharedPrefill | No
     if shared is None:
         engine.warm_up(rows)
     else:
-        shared.begin(engine, []).advance(1)
+        shared.begin(engine, []).warm_up(rows)
     return time.perf_counter() - started
 
 

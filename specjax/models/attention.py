@@ -4,38 +4,33 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax
-import jax.numpy as jnp
-from flax import nnx, struct
-from jax import lax
+from flax import struct
+from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from specjax.kernels.attention import (
-    blockwise_attention,
-    fused_attention,
-    native_attention,
-    xla_attention,
-)
-from specjax.kernels.layouts import is_packed
-from specjax.kernels.store import KeysValues, as_cache, native_store, xla_store
+from specjax.kernels.dispatch import attend
+from specjax.kernels.masks import AttentionMask
+from specjax.kernels.store import KeysValues
+from specjax.models.joining import Sublayer
+from specjax.models.layer_cache import LayerCache
 from specjax.models.layers import Linear, Norm
-from specjax.models.partitioning import UNSPLIT, Partitioning
-from specjax.models.projection import Projection
-
-FUSED_QUERIES = 64  # With fewer, the scores are small, and reading the live slots alone gains more.
-FUSED_HEAD_SIZES = range(8, 129, 8)
+from specjax.models.projection import Projection, add_to_residual
 
 
 class View(struct.PyTreeNode):
     """What N queries see of T keys. It is worked out once for all layers."""
 
-    mask: jax.Array  # [B, N, T]
+    mask: AttentionMask
     bias: jax.Array | None = None  # [B or 1, H, N, T]
     rotation: tuple[jax.Array, jax.Array] | None = None
 
 
-class Attention(nnx.Module):
-    partitioning: Partitioning = UNSPLIT
-    fused = False  # Whether a prompt is read with cuDNN.
+class Attention(Sublayer):
+    """`head_norm` makes a norm for each head's queries, and one for its keys, before rotation."""
+
+    joinable: tuple[str, ...] = ("query", "key", "value")
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
 
     def __init__(
         self,
@@ -47,6 +42,7 @@ class Attention(nnx.Module):
         scaled: bool = True,
         qkv_bias: bool = False,
         output_bias: bool = False,
+        head_norm: Callable[[int], Norm] | None = None,
     ) -> None:
         self.kv_heads, self.head_size = kv_heads, head_size
         self.scale = head_size**-0.5 if scaled else 1.0
@@ -57,14 +53,16 @@ class Attention(nnx.Module):
         self.key = linear(qkv_bias, kv_heads=kv_heads * head_size, embed=width)
         self.value = linear(qkv_bias, kv_heads=kv_heads * head_size, embed=width)
         self.output = linear(output_bias, embed=width, heads=heads * head_size)
+        if head_norm is not None:
+            self.query_norm, self.key_norm = head_norm(head_size), head_norm(head_size)
 
-    def empty_cache(self, batch: int, slots: int, *layers: int) -> KeysValues:
+    def empty_cache(self, batch: int, slots: int, *layers: int) -> LayerCache:
         shape = (*layers, batch, self.kv_heads, slots, self.head_size)
-        return self.laid_out((jnp.zeros(shape, self._dtype), jnp.zeros(shape, self._dtype)))
+        return self.laid_out(LayerCache.empty(self.backend, shape, self._dtype))
 
-    def laid_out(self, cached: KeysValues) -> KeysValues:
+    def laid_out(self, cached: LayerCache) -> LayerCache:
         """Split by row and by head."""
-        axes = ("layer", "batch", "kv_heads")[5 - cached[0].ndim :]
+        axes = ("layer", "batch", "kv_heads")[5 - cached.buffers[0].ndim :]
         return self.partitioning.constrain(cached, *axes)
 
     def __call__(
@@ -72,81 +70,95 @@ class Attention(nnx.Module):
         x: jax.Array,
         norm: Norm,
         view: View,
-        cached: KeysValues | None = None,
+        cached: LayerCache | None = None,
         first_slot: jax.Array | None = None,
         layer: jax.Array | None = None,
-    ) -> tuple[jax.Array, KeysValues | None]:
+    ) -> tuple[jax.Array, LayerCache | None]:
         """x [B, N, width], plus its self-attention; and the cache with x written from `first_slot`.
 
         A whole text needs no cache. With `layer`, `cached` is all layers', written in place.
         """
-        linears = (self.query, self.key, self.value)
-        queries, *new = Projection(linears, norm, view.rotation, gain=self.scale)(x)
+        queries, *new = self._project(x, norm, view.rotation, "query", "key", "value")
         if cached is None or first_slot is None:
             return self._attend(x, queries, self._as_cache(new), view), None
-        cached = self._stored(cached, new, first_slot, layer)
-        if layer is None:
-            return self._attend(x, queries, cached, view, partly_filled=True), cached
-        keys, values = (lax.dynamic_index_in_dim(one, layer, keepdims=False) for one in cached)
-        return self._attend(x, queries, (keys, values), view), cached
+        cached = self.laid_out(cached.written(self._by_head(new), first_slot, layer))
+        return self._attend(x, queries, cached, view, layer, partly_filled=True), cached
 
-    def across(self, x: jax.Array, norm: Norm, source: KeysValues, view: View) -> jax.Array:
-        """x, plus its attention to another text."""
-        return self._attend(x, Projection((self.query,), norm, gain=self.scale)(x)[0], source, view)
+    def across(
+        self,
+        x: jax.Array,
+        norm: Norm,
+        source: LayerCache,
+        view: View,
+        layer: jax.Array | None = None,
+    ) -> jax.Array:
+        """x, plus its attention to another text. With `layer`, `source` is all layers'."""
+        (queries,) = self._project(x, norm, None, "query")
+        return self._attend(x, queries, source, view, layer, partly_filled=layer is not None)
 
     def remember(
-        self, x: jax.Array, norm: Norm, view: View, cached: KeysValues, first_slot: jax.Array
-    ) -> KeysValues:
+        self, x: jax.Array, norm: Norm, view: View, cached: LayerCache, first_slot: jax.Array
+    ) -> LayerCache:
         """Only the cache that a call would give."""
-        new = Projection((self.key, self.value), norm, view.rotation)(x)
-        return self._stored(cached, new, first_slot)
+        new = self._project(x, norm, view.rotation, "key", "value")
+        return self.laid_out(cached.written(self._by_head(new), first_slot))
 
-    def remember_source(self, encoded: jax.Array) -> KeysValues:
-        return self._as_cache(Projection((self.key, self.value))(encoded))
+    def remember_source(self, encoded: jax.Array) -> LayerCache:
+        return self._as_cache(self._project(encoded, None, None, "key", "value"))
+
+    def _project(
+        self, x: jax.Array, norm: Norm | None, rotation: tuple | None, *names: str
+    ) -> Sequence[jax.Array]:
+        asked = len(names)
+        if self.joined is not None and names[0] in self.joined.names:
+            names = self.joined.names
+        head_norms = tuple(getattr(self, f"{name}_norm") for name in names if name != "value")
+        projection = Projection(
+            self.linears(*names),
+            norm,
+            head_norms if self.key_norm else (),
+            rotation,
+            gain=self.scale if names[0] == "query" else 1.0,
+        )
+        return projection(x)[-asked:]
 
     def _attend(
         self,
         x: jax.Array,
         queries: jax.Array,
-        cached: KeysValues,
+        cached: LayerCache,
         view: View,
+        layer: jax.Array | None = None,
         partly_filled: bool = False,
     ) -> jax.Array:
-        attend: Callable[..., jax.Array] = blockwise_attention if partly_filled else xla_attention
-        if self._native:
-            attend = native_attention
-        elif self.fused and x.shape[1] >= FUSED_QUERIES and self.head_size in FUSED_HEAD_SIZES:
-            attend = fused_attention
-        mixed = attend(self._heads(queries), *cached, view.mask, view.bias)
-        output = Projection((self.output,), residual=x, partitioning=self.partitioning)
-        return output(mixed.reshape(queries.shape))[0]
+        kernel: Callable[..., jax.Array] = functools.partial(attend, self.backend, partly_filled)
+        if self.backend.is_fused and self.partitioning.mesh is not None:
+            kernel = self._on_each_device(kernel, view, stacked=layer is not None)
+        mixed = kernel(self._heads(queries), cached.buffers, view.mask, view.bias, layer)
+        return add_to_residual(x, self.output, mixed.reshape(queries.shape), self)
 
-    def _stored(
-        self,
-        cached: KeysValues,
-        new: Sequence[jax.Array],
-        first_slot: jax.Array,
-        layer: jax.Array | None = None,
-    ) -> KeysValues:
-        keys, values = map(self._heads, new)
-        if self._native:
-            return native_store(cached, (keys, values), first_slot)
-        return self.laid_out(xla_store(cached, (keys, values), first_slot, layer))
+    def _on_each_device(self, kernel: Callable, view: View, stacked: bool) -> Callable:
+        """The compiler cannot split a fused kernel, so each device calls it on its own part."""
+        pieces = (len(view.mask.length), self.kv_heads)
+        sharding = self.partitioning.sharding(("batch", "kv_heads"), pieces)
+        (rows, heads), spec = sharding.spec, PartitionSpec
+        queries, buffers = spec(rows, None, heads), spec(*[None] * stacked, rows, heads)
+        bias = spec(rows if view.bias is not None and len(view.bias) > 1 else None, heads)
+        inputs = (queries, buffers, spec(rows), bias, spec())
+        return jax.shard_map(
+            kernel, mesh=sharding.mesh, in_specs=inputs, out_specs=queries, check_vma=False
+        )
 
-    def _as_cache(self, new: Sequence[jax.Array]) -> KeysValues:
-        batch, count, _ = new[0].shape
-        if self._native:
-            return self._stored(self.empty_cache(batch, count), new, jnp.zeros(batch, jnp.int32))
-        keys, values = map(self._heads, new)
-        return self.laid_out(as_cache((keys, values), self._dtype))
+    def _as_cache(self, new: Sequence[jax.Array]) -> LayerCache:
+        return self.laid_out(LayerCache.holding(self.backend, self._by_head(new), self._dtype))
 
     @property
     def _dtype(self) -> DTypeLike:
-        return self.key.weight.get_value().dtype
+        return self.output.weight.get_value().dtype
 
-    @property
-    def _native(self) -> bool:
-        return is_packed(self.query.weight.get_value())
+    def _by_head(self, new: Sequence[jax.Array]) -> KeysValues:
+        keys, values = map(self._heads, new)
+        return keys, values
 
     def _heads(self, x: jax.Array) -> jax.Array:
         return x.reshape(*x.shape[:2], -1, self.head_size)

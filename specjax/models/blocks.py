@@ -8,51 +8,59 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from specjax.kernels.store import KeysValues
 from specjax.models.attention import Attention, View
+from specjax.models.cache import Layers
+from specjax.models.layer_cache import LayerCache
 from specjax.models.layers import Norm, declared_weights
 from specjax.models.mlp import MLP
 
 SUBLAYERS = ("attention", "cross", "mlp")
 Tree = TypeVar("Tree")
-Layers = tuple[KeysValues, ...]  # An entry for each layer; if stacked, one with a leading axis.
 Cross = tuple[Layers, View]  # The encoder's output, and what the queries see of it.
 Encoded = tuple[jax.Array, View]  # The same, before any layer has made its keys and values.
 Passed = tuple[jax.Array, Layers, dict[int, jax.Array]]  # x, the cache, the inputs of `kept` layers
 
 
 class Block(nnx.Module):
+    """A mixer of tokens, perhaps cross-attention, and a feed-forward layer, each after its norm.
+
+    The mixer makes its own state with `empty_cache`, and nothing here looks inside that. Stored
+    weights are named after the attributes.
+    """
+
     def __init__(
         self,
         norm: Callable[[], Norm],
-        attention: Attention,
-        mlp: MLP,
+        mixer: Attention,
+        feed_forward: MLP,
         cross: Attention | None = None,
     ) -> None:
-        self.attention_norm, self.attention = norm(), attention
+        self.attention_norm, self.attention = norm(), mixer
         self.cross_norm, self.cross = nnx.data(None if cross is None else norm()), nnx.data(cross)
-        self.mlp_norm, self.mlp = norm(), mlp
+        self.mlp_norm, self.mlp = norm(), feed_forward
+        if cross is not None:  # Its queries come from another text.
+            cross.joinable = ("key", "value")
 
     @jax.jit  # Layers are alike, so this is traced once for all of them.
     def __call__(
         self,
         x: jax.Array,
         view: View,
-        cached: KeysValues | None = None,
+        cached: LayerCache | None = None,
         first_slot: jax.Array | None = None,
-        source: tuple[KeysValues, View] | None = None,
+        source: tuple[LayerCache, View] | None = None,
         layer: jax.Array | None = None,
         skipped: jax.Array | None = None,
-    ) -> tuple[jax.Array, KeysValues | None]:
+    ) -> tuple[jax.Array, LayerCache | None]:
         """`skipped` has a flag for each of `SUBLAYERS`; the rest is as for `Attention`."""
 
-        def attention(x: jax.Array, cached: KeysValues | None) -> tuple:
+        def attention(x: jax.Array, cached: LayerCache | None) -> tuple:
             return self.attention(x, self.attention_norm, view, cached, first_slot, layer)
 
         def cross(x: jax.Array) -> tuple:
             if source is None or self.cross is None or self.cross_norm is None:
                 return (x,)
-            return (self.cross.across(x, self.cross_norm, *source),)
+            return (self.cross.across(x, self.cross_norm, *source, layer),)
 
         def mlp(x: jax.Array) -> tuple:
             return (self.mlp(x, self.mlp_norm),)
@@ -68,13 +76,13 @@ class Block(nnx.Module):
         return x, cached
 
     @jax.jit
-    def remember_source(self, encoded: jax.Array) -> KeysValues:
+    def remember_source(self, encoded: jax.Array) -> LayerCache:
         assert self.cross is not None
         return self.cross.remember_source(encoded)
 
 
 class Unrolled(nnx.List):
-    """The quickest to run on a CPU or GPU."""
+    """The quickest to run, as the compiler sees every layer."""
 
     def first(self, count: int) -> "Unrolled":
         return Unrolled(list(self)[:count])
@@ -145,7 +153,7 @@ class Stacked(nnx.Module):
         return (self.all.attention.empty_cache(batch, slots, self.count),)
 
     def remember_source(self, encoded: jax.Array) -> Layers:
-        def remember(layer: jax.Array) -> KeysValues:
+        def remember(layer: jax.Array) -> LayerCache:
             return _of_layer(self.all, layer).remember_source(encoded)
 
         return (self.all.attention.laid_out(lax.map(remember, jnp.arange(self.count))),)
@@ -179,7 +187,7 @@ class Stacked(nnx.Module):
     ) -> Passed:
         def through(layer: jax.Array, carry: Passed) -> Passed:
             x, (cached,), inputs = carry
-            source = None if cross is None else (_of_layer(cross[0][0], layer), cross[1])
+            source = None if cross is None else (cross[0][0], cross[1])
             inputs = {index: jnp.where(layer == index, x, old) for index, old in inputs.items()}
             block, flags = _of_layer((self.all, skipped), layer)
             x, cached = block(x, _view_of(views, layer), cached, first_slot, source, layer, flags)

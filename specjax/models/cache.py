@@ -1,19 +1,21 @@
-"""Preallocated keys and values, with a length for each row.
+"""The KV cache: preallocated keys and values, with a length for each row.
 
 Slots below a row's length are committed, and slot t holds position t. Slots from there on hold the
 pending block, or leftovers that no mask shows. Rolling back is therefore just not committing.
 """
 
-import functools
 from typing import Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from specjax.core import rows
+from specjax.core import row_state, rows
 from specjax.core.records import Tokens, Tree
-from specjax.kernels.store import KeysValues, native_move, xla_move
+from specjax.kernels.masks import AttentionMask
+from specjax.models.layer_cache import LayerCache
+
+Layers = tuple[LayerCache, ...]  # An entry for each layer; if they are stacked, one for all.
 
 
 class Placement(struct.PyTreeNode):
@@ -22,63 +24,86 @@ class Placement(struct.PyTreeNode):
     first_slot: jax.Array  # [B]
     positions: jax.Array  # [B, N]
     key_positions: jax.Array  # [B, T]
-    mask: jax.Array  # [B, N, T]; padding sees nothing
+    mask: AttentionMask
 
     @property
     def ahead(self) -> jax.Array:
         """[B, N, T]: how far each key is after each query."""
         return self.key_positions[:, None, :] - self.positions[:, :, None]
 
+    def windowed(self, window: int) -> AttentionMask:
+        """The mask, if a query sees only the last `window` positions, its own included."""
+        mask = self.mask
+        start = jnp.broadcast_to(self.positions - window + 1, mask.real.shape)
+        if mask.block is None:
+            return mask.replace(window_start=start)
+        # In a tree's block, a slot's number is not its position.
+        slots = mask.length[:, None] + jnp.arange(mask.block.shape[-1])
+        near = rows.take(self.key_positions, slots)[:, None] >= start[..., None]
+        start = jnp.minimum(start, mask.length[:, None])
+        return mask.replace(block=mask.block & near, window_start=start)
+
 
 class Source(struct.PyTreeNode):
     """The encoder's output as each decoder layer attends to it. It is never rolled back."""
 
-    layers: tuple[KeysValues, ...]  # [B, G, S, D]
-    mask: jax.Array  # [B, S]
+    layers: Layers
+    length: jax.Array  # [B] int32
 
-    def with_slots(self, slots: int) -> Self:
-        mask = _resized(self.mask[..., None], slots)[..., 0]
-        return self.replace(layers=_all_resized(self.layers, slots), mask=mask)
+    def insert(self, one: Self, row: jax.Array) -> Self:
+        layers = row_state.insert(self.layers, one.layers, row)
+        return self.replace(layers=layers, length=row_state.put(self.length, one.length, row))
+
+    def snapshot(self, row: int, slots: int) -> Self:
+        layers = tuple(layer.snapshot(row, slots) for layer in self.layers)
+        return self.replace(layers=layers, length=_length_of(self.length, row, slots))
+
+    def prefix(self, length: int, slots: int) -> Self:
+        """An encoder reads both ways, so `length` must be the whole source's."""
+        return self.replace(layers=tuple(layer.with_slots(slots) for layer in self.layers))
 
 
 class Cache(struct.PyTreeNode):
-    layers: tuple[KeysValues, ...]  # [B, G, T, D] for each layer, or stacked as one [L, B, G, T, D]
+    layers: Layers
     length: jax.Array  # [B] int32
     source: Source | None = None
 
+    @property
+    def slots(self) -> int:
+        return self.layers[0].slots
+
     def place(self, tokens: Tokens, offset: jax.Array | int, tree: Tree | None) -> Placement:
         """Places `tokens` as the nodes from `offset` on of the pending block."""
-        length = self.length[:, None]
-        first_slot = self.length + offset
-        node = (first_slot - self.length)[:, None] + jnp.arange(tokens.ids.shape[1])  # [B, N]
-        key_node = jnp.arange(self.layers[0][0].shape[-2]) - length  # [B, T], < 0 if committed
-        sees = key_node[:, None, :] <= node[:, :, None]
-        depth, key_depth = node, key_node
-        if tree is not None:
-            depth = rows.take(tree.depth, node)
-            key_depth = jnp.where(key_node < 0, key_node, rows.take(tree.depth, key_node))
-            related = rows.take(rows.take(tree.sees, node).mT, key_node).mT
-            sees &= (key_node < 0)[:, None, :] | related
-        mask = sees & tokens.mask[:, :, None]
-        return Placement(first_slot, length + depth, length + key_depth, mask)
+        length, first_slot = self.length[:, None], self.length + offset
+        node = jnp.broadcast_to(offset, first_slot.shape)[:, None] + jnp.arange(tokens.ids.shape[1])
+        slot = jnp.broadcast_to(jnp.arange(self.slots), (len(length), self.slots))
+        if tree is None:
+            mask = AttentionMask(tokens.mask, first_slot, causal=True)
+            return Placement(first_slot, length + node, slot, mask)
+        keys = jnp.where(slot < length, slot, length + rows.take(tree.depth, slot - length))
+        mask = AttentionMask(tokens.mask, self.length, rows.take(tree.sees, node))
+        return Placement(first_slot, length + rows.take(tree.depth, node), keys, mask)
 
-    def with_slots(self, slots: int) -> Self:
-        layers = _all_resized(self.layers, slots)
-        return self.replace(layers=layers, length=jnp.minimum(self.length, slots))
-
-    def commit(self, count: jax.Array, path: jax.Array | None, native: bool = False) -> Self:
-        layers = self.layers
-        if path is not None:  # Move the path's entries to the front of the block.
-            move = native_move if native else xla_move
-            layers = tuple(move(cached, self.length, path, count) for cached in layers)
+    def commit(self, count: jax.Array, path: jax.Array | None) -> Self:
+        layers = tuple(layer.commit(self.length, count, path) for layer in self.layers)
         return self.replace(layers=layers, length=self.length + count)
 
+    def insert(self, one: Self, row: jax.Array) -> Self:
+        layers, source = row_state.insert((self.layers, self.source), (one.layers, one.source), row)
+        return type(self)(layers, row_state.put(self.length, one.length, row), source)
 
-def _all_resized(layers: tuple[KeysValues, ...], slots: int) -> tuple[KeysValues, ...]:
-    return jax.tree.map(lambda buffer: _resized(buffer, slots), layers)
+    def snapshot(self, row: int, slots: int) -> "Cache | Source":
+        """All that an encoder-decoder has made of a prompt is in its source."""
+        if self.source is not None:
+            return self.source.snapshot(row, slots)
+        layers = tuple(layer.snapshot(row, slots) for layer in self.layers)
+        return Cache(layers, _length_of(self.length, row, slots))
+
+    def prefix(self, length: jax.Array | int, slots: int) -> Self:
+        layers = tuple(layer.with_slots(layer.backend.aligned(slots)) for layer in self.layers)
+        return self.replace(layers=layers, length=self.length.clip(max=length))
 
 
-@functools.partial(jax.jit, static_argnums=1)  # Layers are alike, so one small program serves all.
-def _resized(buffer: jax.Array, slots: int) -> jax.Array:
-    more = max(0, slots - buffer.shape[-2])
-    return jnp.pad(buffer[..., :slots, :], [*[(0, 0)] * (buffer.ndim - 2), (0, more), (0, 0)])
+@jax.jit
+def _length_of(length: jax.Array, row: jax.Array, most: jax.Array) -> jax.Array:
+    return length[row, None].clip(max=most)

@@ -57,8 +57,10 @@ class Linear(nnx.Module):
         outputs = {output_axis: self.outputs}
         self.bias = nnx.data(declare(jnp.float32, 0.0, 0.1, head_size, **outputs) if bias else None)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        y = self.multiply(x, self.weight.get_value(), self.outputs)
+    def __call__(self, x: jax.Array, narrow: bool = False) -> jax.Array:
+        """`narrow` is as for `matmul`."""
+        multiply = functools.partial(matmul, narrow=True) if narrow else self.multiply
+        y = multiply(x, self.weight.get_value(), self.outputs)
         return y if self.bias is None else y + self.bias.get_value()
 
     def rows(self, ids: jax.Array) -> jax.Array:

@@ -14,6 +14,8 @@ from specjax.models.mlp import MLP
 from specjax.models.positions import RopeScaling, rope_frequencies, rope_rotation
 from specjax.models.transformer import Transformer
 
+NO_WINDOW = 2**30
+
 
 @dataclasses.dataclass(frozen=True)
 class LlamaConfig:
@@ -67,6 +69,8 @@ class Llama(Transformer):
         if c.window is None:
             return [full] * c.layers
         # The cache keeps every key, so a rejected draft cannot push a needed one out.
-        windowed = full.replace(mask=placement.mask & (placement.ahead > -c.window))
+        windowed = full.replace(mask=placement.windowed(c.window))
+        # Stacked layers choose between the two, so they need the same parts.
+        full = full.replace(mask=placement.windowed(NO_WINDOW))
         chosen = range(c.layers) if c.windowed_layers is None else c.windowed_layers
         return [windowed if layer in chosen else full for layer in range(c.layers)]

@@ -48,6 +48,10 @@ class Partitioning:
         return 1 if self.mesh is None else self.mesh.shape["data"]
 
     @property
+    def splits_weights(self) -> bool:
+        return self.mesh is not None and self.mesh.shape["model"] > 1 and not self.replicated
+
+    @property
     def stacks_layers(self) -> bool:
         """Not on a GPU, where XLA may copy a layer out of its stack before multiplying by it."""
         return self.mesh is not None and self.mesh.devices.flat[0].platform != "gpu"

@@ -51,15 +51,15 @@ def relative_buckets(
 ) -> jax.Array:
     """The bucket of a key that is `ahead` positions after its query.
 
-    Near distances have a bucket each, and far ones share them on a log scale. The table is made on
-    the host, so that no device's logarithm can move an edge.
+    Near distances have a bucket each, and far ones share them on a log scale. Their edges are found
+    on the host, so that no device's logarithm can move one, and counting them needs no gather.
     """
     per_side = buckets // 2 if bidirectional else buckets
     exact = per_side // 2
-    distance = np.arange(max_distance + 1)
-    scale = np.log(np.maximum(distance, exact) / exact) / math.log(max_distance / exact)
+    distances = np.arange(exact, max_distance + 1)
+    scale = np.log(distances / exact) / math.log(max_distance / exact)
     far = exact + (scale * (per_side - exact) + 1e-9).astype(np.int32)
-    table = jnp.asarray(np.where(distance < exact, distance, np.minimum(far, per_side - 1)))
-    if bidirectional:
-        return table[jnp.minimum(jnp.abs(ahead), max_distance)] + per_side * (ahead > 0)
-    return table[jnp.clip(-ahead, 0, max_distance)]
+    edges = distances[np.searchsorted(far, np.arange(exact + 1, per_side))].astype(np.int32)
+    distance = jnp.abs(ahead) if bidirectional else jnp.maximum(-ahead, 0)
+    bucket = jnp.minimum(distance, exact) + (distance[..., None] >= edges).sum(-1)
+    return bucket + per_side * (ahead > 0) if bidirectional else bucket

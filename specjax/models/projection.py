@@ -6,12 +6,14 @@ depend on the shape of the pass, so bfloat16 speculation gives plain decoding's 
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 from flax import struct
 
 from specjax.kernels.layouts import is_packed
 from specjax.kernels.project import Matrix, Normalising, native_norm, native_project
+from specjax.models.joining import Joined, Sublayer
 from specjax.models.layers import ACTIVATIONS, Linear, Norm
 from specjax.models.partitioning import UNSPLIT, Partitioning
 from specjax.models.positions import rotate
@@ -20,16 +22,26 @@ from specjax.models.positions import rotate
 class Projection(struct.PyTreeNode):
     """Calling it gives each linear layer's output; see `_in_xla` for what else is done to them."""
 
-    linears: tuple[Linear, ...]
+    linears: tuple[Any, ...]  # Each is a `Linear`, or on an accelerator several, `Joined`.
     norm: Norm | None = None
+    head_norms: tuple[Norm, ...] = ()  # For the first outputs: each head is normed by itself.
     rotation: tuple[jax.Array, jax.Array] | None = None
     residual: jax.Array | None = None
     gain: float = struct.field(pytree_node=False, default=1.0)
     activation: str | None = struct.field(pytree_node=False, default=None)
     partitioning: Partitioning = struct.field(pytree_node=False, default=UNSPLIT)
+    narrow: bool = struct.field(pytree_node=False, default=False)  # As for `matmul`.
 
     def __call__(self, x: jax.Array) -> Sequence[jax.Array]:
-        return (_natively if is_packed(self.linears[0].weight.get_value()) else _in_xla)(self, x)
+        first = self.linears[0]
+        native = isinstance(first, Linear) and is_packed(first.weight.get_value())
+        return (_natively if native else _in_xla)(self, x)
+
+
+def add_to_residual(x: jax.Array, linear: Linear, inner: jax.Array, owner: Sublayer) -> jax.Array:
+    """x + linear(inner). On a mesh, that is where the sublayer's one all-reduce comes."""
+    narrow = owner.backend.straight_line and owner.partitioning.splits_weights
+    return Projection((linear,), residual=x, partitioning=owner.partitioning, narrow=narrow)(inner)[0]
 
 
 def normed(norm: Norm, x: jax.Array, native: bool) -> jax.Array:
@@ -38,7 +50,12 @@ def normed(norm: Norm, x: jax.Array, native: bool) -> jax.Array:
 
 def _in_xla(steps: Projection, x: jax.Array) -> list[jax.Array]:
     x = x if steps.norm is None else steps.norm(x)
-    ys = [linear(x) for linear in steps.linears]
+    ys: list[jax.Array] = []
+    for linear in steps.linears:
+        ys += linear(x) if isinstance(linear, Joined) else [linear(x, steps.narrow)]
+    for index, norm in enumerate(steps.head_norms):
+        heads = ys[index].reshape(*x.shape[:-1], -1, norm.weight.get_value().size)
+        ys[index] = norm(heads).reshape(ys[index].shape)
     if steps.rotation is not None:  # Queries and keys, but not the values that come last.
         ys[:-1] = (rotate(y, steps.rotation) for y in ys[:-1])
     if steps.gain != 1:
@@ -69,6 +86,8 @@ def _normalising(norm: Norm) -> Normalising:
 @functools.partial(_differentiated_as, _in_xla)
 def _natively(steps: Projection, x: jax.Array) -> list[jax.Array]:
     matrices = [Matrix(one.weight.get_value(), one.outputs, _bias_of(one)) for one in steps.linears]
+    for index, head_norm in enumerate(steps.head_norms):
+        matrices[index] = matrices[index]._replace(head_norm=_normalising(head_norm))
     norm = None if steps.norm is None else _normalising(steps.norm)
     after = (steps.rotation, steps.gain, steps.activation, steps.residual)
     return list(native_project(x, matrices, norm, *after))

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from specjax.core import Tokens, rows
+from specjax.kernels.masks import AttentionMask
 from specjax.models.attention import View
 from specjax.models.cache import Placement
 from specjax.models.transformer import Transformer
@@ -34,10 +35,10 @@ def read(
     """With `recompute`, a gradient keeps only each layer's input and works out the rest again."""
     encoded, source = model.encode(prompt, recompute), None
     if encoded is not None:
-        source = encoded, View(text.mask[:, :, None] & prompt.mask[:, None])
+        source = encoded, View(AttentionMask(text.mask, prompt.length))
     positions = jnp.arange(text.ids.shape[1])[None]
-    mask = (positions[:, None, :] <= positions[:, :, None]) & text.mask[:, :, None]
-    views = model.views(Placement(jnp.zeros_like(text.length), positions, positions, mask))
+    mask = AttentionMask(text.mask, jnp.zeros_like(text.length), causal=True)
+    views = model.views(Placement(mask.length, positions, positions, mask))
 
     depth = len(model.blocks)
     wanted = [range(depth + 1)[layer] for layer in hidden_layers]

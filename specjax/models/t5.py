@@ -9,6 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from specjax.core.records import Prefill, Tokens
+from specjax.kernels.masks import AttentionMask
 from specjax.models.attention import Attention, View
 from specjax.models.blocks import Block, Stacked, Unrolled
 from specjax.models.cache import Placement, Source
@@ -81,14 +82,14 @@ class T5(Transformer):
     def encode(self, source: Tokens, recompute: bool = False) -> jax.Array:
         positions = jnp.arange(source.ids.shape[1])[None]
         ahead = positions[:, None, :] - positions[:, :, None]
-        mask = source.mask[:, :, None] & source.mask[:, None, :]
+        mask = AttentionMask(source.mask, source.length)
         views = [View(mask, self._bias(self.encoder_bias, ahead, True))] * len(self.encoder)
         x, _ = self.encoder.read(self.embed(source, positions), views, None, (), recompute)
         return normed(self.encoder_norm, x, self.is_native)
 
     def prefill(self, prompt: Tokens, room: int, hidden_layers: tuple[int, ...] = ()) -> Prefill:
         batch, encoded = len(prompt.ids), self.encode(prompt)
-        source = Source(self.blocks.remember_source(encoded), prompt.mask)
+        source = Source(self.blocks.remember_source(encoded), prompt.length)
         hidden = tuple(jnp.zeros((batch, 1, self.config.width)) for _ in hidden_layers)
         return self.resume(source, prompt, room).replace(hidden=hidden, encoded=encoded)
 
@@ -98,11 +99,16 @@ class T5(Transformer):
 
     def views(self, placement: Placement) -> list[View]:
         bias = self._bias(self.decoder_bias, placement.ahead, bidirectional=False)
+        if self.straight_line:  # Or XLA would look it up again, with a kernel, in every layer.
+            bias = jax.lax.optimization_barrier(bias)
         return [View(placement.mask, bias)] * self.config.layers
 
     def _bias(self, table: Table, ahead: jax.Array, bidirectional: bool) -> jax.Array:
         c = self.config
         buckets = relative_buckets(ahead, c.buckets, c.max_distance, bidirectional)
+        if self.backend.platform == "tpu":  # It would gather a row at a time.
+            chosen, rows = jax.nn.one_hot(buckets, c.buckets), table.weight.get_value()
+            return jnp.einsum("bntk,kh->bhnt", chosen, rows, precision="highest")
         return table.rows(buckets).transpose(0, 3, 1, 2)
 
     def head_input(self, x: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ from jax import lax
 from specjax.core import rows
 from specjax.core.records import Output, Prefill, Tokens, Tree
 from specjax.errors import InputError
-from specjax.kernels.layouts import is_packed
+from specjax.kernels.masks import AttentionMask
 from specjax.models.attention import View
 from specjax.models.blocks import Stacked, Unrolled
 from specjax.models.cache import Cache, Placement, Source
@@ -46,7 +46,11 @@ class Transformer(Network):
 
     @property
     def is_native(self) -> bool:
-        return is_packed(self.head.weight.get_value())
+        return self.backend.is_native
+
+    @property
+    def straight_line(self) -> bool:
+        return self.backend.straight_line
 
     def prefill(self, prompt: Tokens, room: int, hidden_layers: tuple[int, ...] = ()) -> Prefill:
         batch, width = prompt.ids.shape
@@ -68,7 +72,7 @@ class Transformer(Network):
         """`prefill`, given the `Cache` of the prompt's first tokens."""
         width = prompt.ids.shape[1]
         # A CPU pays for every place of a piece, and little may be left to read.
-        size = min(width, CPU_CHUNK if jax.default_backend() == "cpu" else PREFILL_CHUNK)
+        size = min(width, PREFILL_CHUNK if self.straight_line else CPU_CHUNK)
         count = jnp.maximum(prompt.length - 1, 0)
 
         def read(cache: Cache) -> Cache:
@@ -76,7 +80,7 @@ class Transformer(Network):
             tokens = Tokens(ids, jnp.minimum(count - cache.length, size))
             return self.commit(self.extend(cache, tokens)[1], tokens.length)
 
-        cache = known.with_slots(width + room).replace(length=jnp.minimum(known.length, count))
+        cache = known.prefix(count, width + room)
         return Prefill(lax.while_loop(lambda c: (c.length < count).any(), read, cache), prompt)
 
     def extend(
@@ -97,7 +101,7 @@ class Transformer(Network):
         x = self.embed(tokens, placement.positions)
         cross = None
         if cache.source is not None:
-            cross = cache.source.layers, View(tokens.mask[:, :, None] & cache.source.mask[:, None])
+            cross = cache.source.layers, View(AttentionMask(tokens.mask, cache.source.length))
         depth = len(self.blocks)
         wanted = [range(depth + 1)[layer] for layer in hidden_layers]
         kept = [layer for layer in wanted if layer < depth]
@@ -111,7 +115,7 @@ class Transformer(Network):
         return Output(logits, tuple(states[i] for i in wanted)), cache.replace(layers=layers)
 
     def commit(self, cache: Cache, count: jax.Array, path: jax.Array | None = None) -> Cache:
-        return cache.commit(count, path, self.is_native)
+        return cache.commit(count, path)
 
     def first_layers(self, count: int) -> Self:
         """A shallower decoder that shares this one's weights, as a draft."""

@@ -4,12 +4,14 @@ import dataclasses
 import math
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from specjax import cluster
 from specjax.engine.meshes import parse_mesh
 from specjax.errors import InputError
 from specjax.extras import require
+from specjax.planning import cuda
 
 GIB = 2**30
 
@@ -35,6 +37,7 @@ CHIPS = {
     "h200": Chip(141e9, 4800e9, 989e12, 450e9, 5e-6),
     "l4": Chip(24e9, 300e9, 121e12, 32e9, 5e-6),
 }
+LAUNCH_SECONDS = 2e-6  # Assumed, for each of a GPU's kernels, even in a CUDA graph.
 GPU_MEMORY_SHARE = 0.75  # What JAX takes by default.
 
 
@@ -77,6 +80,12 @@ class Topology:
     def on_one_host(self) -> int:
         return 4 if self.chip.dimensions == 3 else 8
 
+    def capacity(self, devices: Sequence[Any] = ()) -> int:
+        """The bytes that a program may use on each device; a described TPU knows better."""
+        if not self.is_tpu:
+            return int(self.chip.memory_bytes * GPU_MEMORY_SHARE)
+        return devices[0].device_memory_bytes_limit if devices else int(self.chip.memory_bytes)
+
     def mesh_shape(self, mesh: str) -> tuple[int, int]:
         """Refuses what `make_mesh` would on the hardware itself."""
         shape = parse_mesh(mesh, self.size)
@@ -91,7 +100,12 @@ class Topology:
         return min(devices - 1, sum(side - 1 for side in self.sides) if self.is_tpu else 1)
 
     def devices(self) -> list[Any]:
-        """Descriptions that the TPU compiler accepts. Nothing can run on them."""
+        """Descriptions that the compiler accepts. Nothing can run on them."""
+        if not self.is_tpu:
+            if not cuda.has_compiler():
+                require("jax_cuda13_plugin", cuda.EXTRA)
+            card, chip = cuda.CARDS[self.name], self.chip
+            return cuda.described_devices(card, chip.memory_bytes, chip.bandwidth, self.size)
         require("libtpu", "tpu")
         cluster.keep_libtpu_offline()
         os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # Or it locks out other processes.

@@ -5,51 +5,41 @@ import logging
 import math
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import jax
-import numpy as np
 
 from specjax import defaults
 from specjax.checkpoints import open_checkpoint
 from specjax.checkpoints.fill import bytes_per_device
-from specjax.checkpoints.loading import check_dtype, declare_model
-from specjax.core import Verifier, theory
-from specjax.drafters import ChainDrafter
+from specjax.checkpoints.kernel_choice import check_kernel
+from specjax.checkpoints.loading import check_dtype
+from specjax.core import Verifier
+from specjax.core.sampling import Stages
+from specjax.drafters.auto import places_for_draft
 from specjax.engine import Engine
 from specjax.engine.encoding import room_for_output
 from specjax.engine.engine import MAX_BATCH_SIZE
 from specjax.engine.factories import verifier_named
-from specjax.engine.loading import draft_name
-from specjax.engine.meshes import make_mesh, partitionings, replicates_draft
-from specjax.engine.method import MAX_K, Method
+from specjax.engine.loading import method_for
+from specjax.engine.meshes import make_mesh, replicates_draft
 from specjax.engine.packing import Shape, shape_for
 from specjax.engine.request import check_whole
 from specjax.errors import InputError
+from specjax.extras import install_command
 from specjax.locations import Location
 from specjax.models import Config, T5Config
 from specjax.models.heads import HeadsConfig
 from specjax.models.partitioning import ways
-from specjax.planning import compiled
-from specjax.planning.hardware import GPU_MEMORY_SHARE, Topology
+from specjax.planning import compiled, cuda
+from specjax.planning.estimates import Estimates, estimate
+from specjax.planning.hardware import Topology
+from specjax.planning.launches import compile_round
+from specjax.planning.outlines import outline_engine
 from specjax.planning.published import measured_for
 from specjax.planning.roofline import Roofline
 
 logger = logging.getLogger(__name__)
-
-
-@dataclasses.dataclass(frozen=True)
-class Estimates:
-    """From the roofline model. None of it is measured."""
-
-    step_ms: float  # A plain step of the whole batch.
-    alpha: float  # As given.
-    draft_step_ms: float | None = None
-    c: float | None = None
-    verify_cost: float | None = None
-    speedup: float = 1.0  # At the plan's K.
-    best_k: int = 0
-    best_speedup: float = 1.0
-    break_even_batch_size: int | None = None  # From here on K does not pay; None if it always does.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +58,10 @@ class Plan:
     compile_s: float | None
     estimates: Estimates
     published: dict[str, str | float] | None  # A paper's measurements for models of this size.
+    # These three are the CUDA compiler's, for a greedy round.
+    host_waits_per_round: int | None = None
+    kernels_per_draft_step: int | None = None  # The mean, rounded up.
+    kernels_per_verify: int | None = None  # All that is not drafting.
 
 
 def plan(
@@ -77,16 +71,23 @@ def plan(
     topology: str,
     mesh: str | None = None,
     draft_sharding: str = "auto",
-    k: int | None = None,
+    k: int | str | None = None,
     alpha: float = defaults.PLANNED_ALPHA,
     verifier: str | Verifier = "auto",
     dtype: str = "bfloat16",
     batch_size: int = 1,
     prompt_tokens: int = defaults.PLANNED_PROMPT_TOKENS,
     max_new_tokens: int = defaults.MAX_NEW_TOKENS,
+    kernel: str = "auto",
+    compile: bool = True,
 ) -> Plan:
-    """Reads no weights. By default the model is split over all of the topology's devices."""
-    method, k = Method(draft_name(draft), k), defaults.K if k is None else k
+    """Reads no weights. By default the model is split over all of the topology's devices.
+
+    `k` is a number, or by default "auto", which plans for its longest draft. Without `compile`, or
+    for GPUs without the extra cuda-compiler, everything is estimated from the shapes.
+    """
+    rule = verifier_named(verifier)
+    method = method_for(draft, "auto" if k is None else k, rule)
     if method.copies_first or method.kind not in ("none", "model"):
         raise InputError(
             f"plan estimates chains from a draft model, not {draft}; to see whether another method "
@@ -95,19 +96,22 @@ def plan(
     check_whole("batch_size", batch_size, 1, MAX_BATCH_SIZE)
     if not 0 <= alpha <= 1:
         raise InputError(f"alpha must be from 0 to 1, not {alpha}")
-    hardware, rule = Topology.parse(topology), verifier_named(verifier)
+    check_kernel(kernel)
+    hardware = Topology.parse(topology)
     data, model = hardware.mesh_shape(mesh or f"model={hardware.size}")
-    names = [target] if draft is None or draft == "none" or not k else [target, draft]
+    names = [target] if draft is None or draft == "none" or k == 0 else [target, draft]
     checkpoints = [open_checkpoint(name) for name in names]
     if heads := [c.name for c in checkpoints if isinstance(c.config, HeadsConfig)]:
         raise InputError(f"plan estimates whole models, and {heads[0]} holds trained heads")
     check_dtype(dtype, checkpoints)
-    configs, k = [c.config for c in checkpoints], k * (len(names) - 1)
+    configs = [c.config for c in checkpoints]
     context = configs[0].context_length
     check_whole("prompt_tokens", prompt_tokens, 1, context)
     room = room_for_output(context, isinstance(configs[0], T5Config), prompt_tokens)
     check_whole("max_new_tokens", max_new_tokens, 1, room)
     shape = shape_for(batch_size, prompt_tokens, max_new_tokens, batch_size, data)
+    longest = min(defaults.AUTO_K, places_for_draft(defaults.AUTO_PLACES, shape.batch))
+    k = (longest if method.auto else method.k or defaults.K) * (len(names) - 1)
 
     _warn_of_limits(hardware, model, configs)
     replicated = replicates_draft(draft_sharding, configs[-1], dtype) or model == 1
@@ -115,7 +119,7 @@ def plan(
     rooflines = [Roofline(config, dtype, devices) for config, devices in splits]
     keys = prompt_tokens + max_new_tokens // 2  # Halfway through the output.
     estimated = _from_shapes(rooflines, k, shape, data)
-    capacity = int(hardware.chip.memory_bytes * (1 if hardware.is_tpu else GPU_MEMORY_SHARE))
+    capacity = hardware.capacity()
     result = Plan(
         topology=str(hardware),
         mesh=f"data={data},model={model}",
@@ -129,17 +133,30 @@ def plan(
         collectives_per_round=sum(estimated[1].values()),
         collectives=estimated[1],
         compile_s=None,
-        estimates=_estimate(rooflines, hardware, k, alpha, batch_size, data, keys),
+        estimates=estimate(rooflines, hardware, k, alpha, batch_size, data, keys),
         published=measured_for(*configs) if k else None,
     )
-    if not (hardware.is_tpu and result.fits):
+    if not (compile and result.fits and _can_compile(hardware, kernel)):
         return result
     devices = hardware.devices()
-    layouts = partitionings(make_mesh(result.mesh, devices), configs, dtype, draft_sharding)
-    models = [declare_model(c, dtype, p) for c, p in zip(configs, layouts, strict=True)]
-    drafter = ChainDrafter.of(models[1], k, models[0].vocab_size) if k else None
-    result = dataclasses.replace(result, device_bytes=devices[0].device_memory_bytes_limit)
-    return _compile(result, Engine(models[0], drafter, verifier=rule), shape)
+    options: Any = {"dtype": dtype, "kernel": kernel, "draft_sharding": draft_sharding}
+    on_devices = make_mesh(result.mesh, devices)
+    engine = outline_engine(configs, method, on_devices, verifier=rule, **options)
+    result = dataclasses.replace(result, device_bytes=hardware.capacity(devices))
+    result = _compile(result, engine, shape, hardware)
+    kernels = result.kernels_per_draft_step, result.kernels_per_verify
+    counted = estimate(rooflines, hardware, k, alpha, batch_size, data, keys, kernels)
+    return dataclasses.replace(result, estimates=counted)
+
+
+def _can_compile(hardware: Topology, kernel: str) -> bool:
+    if hardware.is_tpu:
+        return True
+    if kernel == "cudnn":
+        logger.warning("cuDNN compiles only on the card itself, so this plan is an estimate")
+    elif not cuda.has_compiler():
+        logger.info("To compile for GPUs, and count kernels, run: %s", install_command(cuda.EXTRA))
+    return kernel != "cudnn" and cuda.has_compiler()
 
 
 def _warn_of_limits(hardware: Topology, devices: int, configs: Sequence[Config]) -> None:
@@ -162,11 +179,20 @@ def _warn_of_limits(hardware: Topology, devices: int, configs: Sequence[Config])
         )
 
 
-def _compile(estimated: Plan, engine: Engine, shape: Shape) -> Plan:
+def _compile(estimated: Plan, engine: Engine, shape: Shape, hardware: Topology) -> Plan:
     logger.info("Compiling for %s", estimated.topology)
-    started = time.perf_counter()
+    started, counts = time.perf_counter(), dict[str, Any]()
     try:
-        start, run, _ = engine.programs.compile(shape)
+        start, state = engine.programs.compile_start(shape)
+        loop = engine.programs.lower_run(state, Stages())
+        if hardware.is_tpu:
+            run = loop.compile()
+        else:
+            run, launched = compile_round(loop)
+            counts["host_waits_per_round"] = launched.host_waits
+            counts["kernels_per_verify"] = launched.kernels(drafting=False)
+            if estimated.k:
+                counts["kernels_per_draft_step"] = -(-launched.kernels(drafting=True) // estimated.k)
     except jax.errors.JaxRuntimeError as error:
         if not compiled.is_out_of_memory(error):
             raise
@@ -182,6 +208,7 @@ def _compile(estimated: Plan, engine: Engine, shape: Shape) -> Plan:
         collectives_per_round=sum(collectives.values()),
         collectives=collectives,
         compile_s=time.perf_counter() - started,
+        **counts,
     )
 
 
@@ -199,42 +226,3 @@ def _from_shapes(
         "all-gather": sum(times * one.all_gathers for one, times in passes),
     }
     return needed, {kind: count for kind, count in counts.items() if count}
-
-
-def _estimate(
-    rooflines: Sequence[Roofline],
-    topology: Topology,
-    k: int,
-    alpha: float,
-    batch_size: int,
-    data: int,
-    keys: int,
-) -> Estimates:
-    def costs(batch: int, k: int) -> tuple[float, float, float]:
-        """Seconds for a plain step, a draft step and the verifying pass."""
-        passes = ((rooflines[0], 1), (rooflines[-1], 1), (rooflines[0], k + 1))
-        step, draft, verify = (
-            m.seconds(topology, math.ceil(batch / data), n, keys) for m, n in passes
-        )
-        return step, draft, verify
-
-    def speedup(batch: int, k: int) -> float:
-        step, draft, verify = costs(batch, k)
-        return float(theory.speedup(alpha, k, draft / step, verify / step))
-
-    step, draft, verify = costs(batch_size, k)
-    if not k:
-        return Estimates(1e3 * step, alpha)
-    best_k = int(np.argmax([speedup(batch_size, n) for n in range(MAX_K + 1)]))
-    losing = (batch for batch in range(1, MAX_BATCH_SIZE + 1) if speedup(batch, k) <= 1)
-    return Estimates(
-        step_ms=1e3 * step,
-        alpha=alpha,
-        draft_step_ms=1e3 * draft,
-        c=draft / step,
-        verify_cost=verify / step,
-        speedup=speedup(batch_size, k),
-        best_k=best_k,
-        best_speedup=speedup(batch_size, best_k),
-        break_even_batch_size=next(losing, None),
-    )

@@ -1,4 +1,4 @@
-"""ESTIMATES of a pass's time, from peak figures alone; docs/scaling.md states the model.
+"""ESTIMATES of a pass's time, from peak figures and counts of kernels; docs/scaling.md states the model.
 
 Nothing is fitted to a measurement. Real passes are slower, the small ones most of all.
 """
@@ -12,7 +12,10 @@ import jax.numpy as jnp
 from specjax.models import Config, T5Config
 from specjax.models.layers import declared_weights
 from specjax.models.partitioning import RULES, ways
-from specjax.planning.hardware import Topology
+from specjax.planning.hardware import LAUNCH_SECONDS, Topology
+
+# With one token, XLA fuses each of T5's attentions into one kernel, and so needs no more.
+LAYER_KERNELS, CROSS_KERNELS, OTHER_KERNELS = 16, 6, 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +50,17 @@ class Roofline:
         """For `keys` tokens a row; an encoder's count too."""
         return rows * keys * 2 * self._per_layer("key") * jnp.dtype(self.dtype).itemsize
 
-    def seconds(self, topology: Topology, rows: int, tokens: int, keys: int) -> float:
+    def kernels(self, tokens: int) -> int:
+        """About what the CUDA compiler makes of a pass with so many tokens in all."""
+        cross = isinstance(self.config, T5Config) and tokens > 1
+        return self.config.layers * (LAYER_KERNELS + CROSS_KERNELS * cross) + OTHER_KERNELS
+
+    def seconds(
+        self, topology: Topology, rows: int, tokens: int, keys: int, kernels: float | None = None
+    ) -> float:
+        """`kernels` is the compiler's count, if there is one."""
         chip, count = topology.chip, rows * tokens
+        launches = 0 if topology.is_tpu else (kernels or self.kernels(count)) * LAUNCH_SECONDS
         flops = chip.flops / (6 if self.dtype == "float32" else 1)  # Six bfloat16 passes.
         weights = self.step_bytes / jnp.dtype(self.dtype).itemsize
         matmuls = max(self.step_bytes / chip.bandwidth, 2 * count * weights / flops)
@@ -59,6 +71,7 @@ class Roofline:
         return (
             matmuls
             + attention
+            + launches
             + self.all_reduces * 2 * self._transfer(topology, count * self.config.width)
             + self.all_gathers * self._transfer(topology, count * self.config.vocab_size)
         )

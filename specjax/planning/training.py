@@ -7,7 +7,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from specjax.checkpoints.fill import bytes_per_device
-from specjax.checkpoints.loading import declare_model
+from specjax.checkpoints.kernel_choice import default_backend
+from specjax.checkpoints.loading import outline_model
 from specjax.engine import Engine
 from specjax.engine.packing import shape_for
 from specjax.models import Config, Partitioning
@@ -30,7 +31,7 @@ def training_memory(
     has_teacher: bool,
 ) -> int:
     """Bytes on each device to train `config`, on prompts and outputs of so many `tokens`."""
-    target = declare_model(target_config, dtype, Partitioning(mesh))
+    target = outline_model(target_config, dtype, Partitioning(mesh), default_backend(mesh))
     layout = layout_for(config, mesh, dtype, draft_sharding)
     stepper, student = assemble(config, layout, target, recipe, dtype, temperature=0.0)
 

@@ -9,6 +9,7 @@ from flax import struct
 from specjax.core import Prefill, Tokens, rows
 from specjax.drafters import Borrowed, EaglePredictor, SharedIds
 from specjax.drafters.trimmed import PromptHead
+from specjax.kernels.masks import AttentionMask
 from specjax.models import Transformer
 from specjax.models.cache import Placement
 from specjax.models.heads import Eagle, Medusa
@@ -79,9 +80,12 @@ class EagleStudent(struct.PyTreeNode):
             after_root = key_positions[:, None, :] - (places - step)[:, :, None]
             on_chain = (after_root == key_step) & (key_step <= step)
             made = _has_a_root(lesson.output, step)
-            mask = jnp.where(key_step < 0, after_root < 0, on_chain) & made[..., None]
+            seen = jnp.where(key_step < 0, after_root < 0, on_chain)
             placement = Placement(
-                jnp.full(batch, known + step * width), places, key_positions, mask
+                jnp.full(batch, known + step * width),
+                places,
+                jnp.pad(key_positions, ((0, 0), (0, cache.slots - key_step.size))),
+                AttentionMask(made, jnp.zeros(batch, jnp.int32), block=seen),
             )
             x, cache = predictor.through(cache, ids, made, features, placement)
             guesses.append(

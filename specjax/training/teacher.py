@@ -18,7 +18,6 @@ from specjax.engine.batch import rounds_per_call
 from specjax.engine.completion import all_sound
 from specjax.engine.encoding import Row
 from specjax.errors import InputError
-from specjax.kernels import is_packed
 from specjax.models import Partitioning, Transformer
 from specjax.models.reading import decoder_text, logits_of, read
 from specjax.training.cache import Arrays, DiskCache
@@ -47,8 +46,7 @@ class Teacher:
         target: Any = engine.target
         self._target, self._wanted = target, wanted
         self._engine = taking_notes(engine, wanted)
-        native = any(map(is_packed, jax.tree.leaves(target)))
-        identity = f"{target.config} {checksum(target)} {native}" if cache else ""
+        identity = f"{target.config} {checksum(target)} {target.is_native}" if cache else ""
         self._cache = DiskCache(cache, identity)
 
     def require_room(self, groups: Iterable[Sequence[Row]], batch: int) -> None:

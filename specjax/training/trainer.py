@@ -12,8 +12,9 @@ from jax.sharding import Mesh
 from specjax import machine
 from specjax.checkpoints import Checkpoint, load_model, open_checkpoint
 from specjax.checkpoints.checkpoint import open_target
-from specjax.checkpoints.fill import bytes_per_device, checksum, runs_natively
+from specjax.checkpoints.fill import bytes_per_device, checksum, fill
 from specjax.checkpoints.fingerprint import fingerprint
+from specjax.checkpoints.kernel_choice import choose_backend
 from specjax.checkpoints.loading import check_dtype, declare_model
 from specjax.checkpoints.saved import ByPath, write_network
 from specjax.engine import Engine, Request, Settings
@@ -112,10 +113,10 @@ def train(
         if recipe.trains_heads:
             start = _for_this_target(start, engine.target, opened.name, lessons, new=draft is None)
 
-        network = load_model(start, "float32", "xla", layout)
-        config = network.config
+        config, read = start.open_weights()
+        fill(network := declare_model(config, "float32", layout), read)
         weights = {path: one.get_value() for path, one in declared_weights(network).items()}
-        native = runs_natively(kernel, dtype, on_mesh=mesh is not None)
+        native = choose_backend(kernel, dtype, mesh).is_native
         stepper, student = assemble(
             config, layout, engine.target, recipe, dtype, settings.temperature, native
         )

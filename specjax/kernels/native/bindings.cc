@@ -32,11 +32,11 @@ bool IsPackedFor(const ffi::AnyBuffer& packed, int64_t inputs) {
          shape[2] == kPanelWidth && shape[3] == (IsInt8(packed) ? 4 : 2);
 }
 
-// `matrices` has each product's weights, scales and bias. An empty array stands for none. Python
-// has checked all shapes but the weights'.
+// `matrices` has each product's weights, scales, bias and norm of a head. An empty array stands for
+// none. Python has checked all shapes but the weights'.
 ffi::Error ProjectImpl(F32 x, F32 norm_weight, F32 norm_bias, F32 cos, F32 sin, F32 residual,
                        ffi::RemainingArgs matrices, ffi::RemainingRets outputs, float epsilon,
-                       float gain, int32_t activation) {
+                       float head_epsilon, float gain, int32_t activation) {
   const int64_t inputs = x.dimensions().back();
   Projection job = {x.typed_data(), int64_t(x.element_count()) / inputs, inputs,
                     {OrNull(norm_weight), OrNull(norm_bias), epsilon}, {}, {}, {},
@@ -44,11 +44,13 @@ ffi::Error ProjectImpl(F32 x, F32 norm_weight, F32 norm_bias, F32 cos, F32 sin, 
                     Activation{activation}, OrNull(residual)};
   const bool int8 = IsInt8(*matrices.get<ffi::AnyBuffer>(0));
   for (size_t i = 0; i < outputs.size(); ++i) {
-    const ffi::AnyBuffer packed = *matrices.get<ffi::AnyBuffer>(3 * i);
+    const ffi::AnyBuffer packed = *matrices.get<ffi::AnyBuffer>(4 * i);
     ffi::Result<F32> out = *outputs.get<F32>(i);
     job.products.push_back({packed.untyped_data(), out->dimensions().back(), out->typed_data()});
-    job.scales.push_back(OrNull(*matrices.get<F32>(3 * i + 1)));
-    job.biases.push_back(OrNull(*matrices.get<F32>(3 * i + 2)));
+    job.scales.push_back(OrNull(*matrices.get<F32>(4 * i + 1)));
+    job.biases.push_back(OrNull(*matrices.get<F32>(4 * i + 2)));
+    const F32 head_norm = *matrices.get<F32>(4 * i + 3);
+    job.head_norms.push_back({{OrNull(head_norm), nullptr, head_epsilon}, head_norm.element_count()});
     if (!IsPackedFor(packed, inputs) || IsInt8(packed) != int8 ||
         packed.dimensions()[0] != job.products[i].panels()) {
       return NotPacked();
@@ -152,8 +154,8 @@ auto TwoMatrices() {
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SpecjaxProject, ProjectImpl,
     ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
-        .RemainingArgs().RemainingRets().Attr<float>("epsilon").Attr<float>("gain")
-        .Attr<int32_t>("activation"));
+        .RemainingArgs().RemainingRets().Attr<float>("epsilon").Attr<float>("head_epsilon")
+        .Attr<float>("gain").Attr<int32_t>("activation"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SpecjaxNormalise, NormaliseImpl,
     ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Attr<float>("epsilon"));

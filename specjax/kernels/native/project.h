@@ -66,6 +66,8 @@ struct Projection {
   float gain;
   Activation activation;
   const float* residual;  // As the first product's output, or null.
+  // For each product, or for none: the norm of each of its heads, and a head's size.
+  std::vector<std::pair<Norm, int64_t>> head_norms;
 
   float* Out(size_t product, int64_t row) const {
     return products[product].out + row * products[product].columns;
@@ -86,6 +88,10 @@ struct Projection {
       const int64_t size = products[p].columns;
       for (int64_t i = 0; scales[p] && i < size; ++i) out[i] *= scales[p][i];
       for (int64_t i = 0; biases[p] && i < size; ++i) out[i] += biases[p][i];
+      if (p < head_norms.size() && head_norms[p].first.weight) {
+        const auto& [head_norm, head] = head_norms[p];
+        for (int64_t i = 0; i < size; i += head) head_norm.Apply(out + i, head, out + i);
+      }
       for (int64_t i = 0; cos && p + 1 < products.size() && i < size; i += 2 * half) {
         Rotate(out + i, row);
       }

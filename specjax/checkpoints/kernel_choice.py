@@ -1,0 +1,96 @@
+"""From `--kernel`, and the devices at hand, to a backend."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from specjax.errors import InputError
+from specjax.kernels import build
+from specjax.kernels.backend import CPU_XLA, Backend
+from specjax.models import GPT2Config
+from specjax.models.heads import HeadsConfig
+
+logger = logging.getLogger(__name__)
+
+KERNELS = ("auto", "native", "xla", "pallas", "cudnn")
+NATIVE = Backend("native")
+# The head sizes that each takes, and the compute capabilities.
+_FUSED_ON_GPUS = {
+    "cudnn": (range(8, 129, 8), range(8, 100), "from Ampere on"),
+    "pallas": (range(64, 129, 64), range(9, 10), "of the Hopper generation"),
+}
+
+
+def check_kernel(kernel: str) -> None:
+    if kernel not in KERNELS:
+        raise InputError(f"kernel must be one of {', '.join(KERNELS)}, not {kernel!r}")
+
+
+def default_backend(mesh: Mesh | None) -> Backend:
+    """Plain XLA, for the mesh's devices or else JAX's default one."""
+    platform = _device(mesh).platform
+    return Backend("xla", platform, on_cpu=platform == "cpu")
+
+
+def wanted_backend(kernel: str, dtype: str, mesh: Mesh | None, configs: Sequence = ()) -> Backend:
+    """It builds nothing, so a refusal comes at once. `configs` are the models' that are to run."""
+    check_kernel(kernel)
+    default = default_backend(mesh)
+    if kernel in ("auto", "native") and dtype == "bfloat16" and default.on_cpu and mesh is None:
+        return NATIVE
+    if kernel == "native":
+        raise InputError(
+            "the native kernel is for bfloat16 on a CPU, with no mesh; use kernel 'auto' or 'xla'"
+        )
+    if kernel == "cudnn" or (kernel == "pallas" and default.platform == "gpu"):
+        _require_fit(kernel, dtype, _device(mesh), configs)
+    if kernel == "auto":
+        return default
+    # Named on a CPU, these give an accelerator's own programs.
+    stood_in_for = "tpu" if kernel == "pallas" else "gpu"
+    chosen: Any = (kernel, stood_in_for if default.on_cpu else default.platform)
+    return Backend(*chosen, on_cpu=default.on_cpu)
+
+
+def available(backend: Backend, kernel: str) -> Backend:
+    """Builds the native kernel. If that fails, and `kernel` did not insist, gives plain XLA."""
+    try:
+        if backend.is_native:
+            build.load_library()
+    except build.KernelUnavailableError as error:
+        if kernel == "native":
+            raise InputError(f"the native kernel is unavailable: {error}") from error
+        logger.warning("Using plain XLA, which is slower than the native kernel: %s", error)
+        return CPU_XLA
+    return backend
+
+
+def choose_backend(kernel: str, dtype: str, mesh: Mesh | None) -> Backend:
+    return available(wanted_backend(kernel, dtype, mesh), kernel)
+
+
+def _device(mesh: Mesh | None) -> Any:
+    return jax.local_devices()[0] if mesh is None else mesh.devices.flat[0]
+
+
+def _require_fit(kernel: str, dtype: str, device: Any, configs: Sequence) -> None:
+    sizes, generations, described = _FUSED_ON_GPUS[kernel]
+    if not (
+        dtype == "bfloat16"
+        and device.platform == "gpu"
+        and int(float(getattr(device, "compute_capability", 0))) in generations
+    ):
+        raise InputError(
+            f"{kernel} attention on a GPU needs bfloat16 and an NVIDIA card {described}, and this "
+            f"is {dtype} on {device.device_kind}; use kernel 'auto' or 'xla'"
+        )
+    for config in (one.target if isinstance(one, HeadsConfig) else one for one in configs):
+        size = config.width // config.heads if isinstance(config, GPT2Config) else config.head_size
+        if size not in sizes:
+            raise InputError(
+                f"{kernel} attention takes heads whose size is a multiple of {sizes.step}, up to "
+                f"{sizes[-1]}, and not {size}; use kernel 'auto' or 'xla'"
+            )

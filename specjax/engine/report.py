@@ -1,0 +1,36 @@
+"""What comes back from a call of the loop: one small array, so that the host fetches once."""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from specjax.core import Log, State, rows
+
+_SCALARS = 3  # The columns before the log.
+
+
+class Report(NamedTuple):
+    finish: np.ndarray  # [B], a Finish
+    count: np.ndarray  # [B], the tokens that the call added
+    steps: int  # The draft steps that the next call's rounds should take, where the host picks.
+    log: Log  # [B, W]: each row starts with its new entries
+
+    @staticmethod
+    def packed(state: State, before: jax.Array, width: int, steps: jax.Array | int) -> jax.Array:
+        """On the device. Each row had `before` [B] tokens, and has gained at most `width`."""
+        places = before[:, None] + jnp.arange(min(width, state.log.token.shape[1]))
+        log = state.log.replace(logprob=lax.bitcast_convert_type(state.log.logprob, jnp.int32))
+        scalars = (state.finish, state.history.generated - before, jnp.full_like(before, steps))
+        entries = (rows.take(column, places) for column in jax.tree.leaves(log))
+        return jnp.concatenate([jnp.stack(scalars, axis=1), *entries], axis=1)
+
+    @classmethod
+    def fetched(cls, packed: jax.Array) -> Self:
+        """Waits for the call to end."""
+        array = np.array(packed)
+        finish, count, steps = array[:, :_SCALARS].T
+        log = Log(*np.split(array[:, _SCALARS:], len(Log.__dataclass_fields__), axis=1))
+        return cls(finish, count, int(steps[0]), log.replace(logprob=log.logprob.view(np.float32)))

@@ -1,0 +1,70 @@
+"""Attention through a backend's kernel."""
+
+import functools
+
+import jax
+from jax import lax
+
+from specjax.kernels.attention import blockwise_attention, gpu_xla_attention, native_attention, xla_attention
+from specjax.kernels.backend import Backend
+from specjax.kernels.masks import AttentionMask
+from specjax.kernels.store import Buffers, keys_and_values
+
+LONG_CACHE = 512  # In slots. A shorter one is read whole sooner than in a loop.
+
+
+def attend(
+    backend: Backend,
+    partly_filled: bool,
+    queries: jax.Array,
+    buffers: Buffers,
+    mask: AttentionMask,
+    bias: jax.Array | None = None,
+    layer: jax.Array | None = None,
+) -> jax.Array:
+    """Scaled queries [B, N, H, D] and a bias [B or 1, H, N, T] give [B, N, H, D] in float32.
+
+    With `layer`, the buffers are all layers'. `partly_filled` says that many slots may be unseen.
+    """
+    if backend.is_fused:
+        return _fused(backend, queries, buffers, mask, bias, layer)
+    slots = buffers[0].shape[-2]
+    # A GPU would wait for the host at every turn of the loop.
+    if backend.name == "xla" and backend.platform != "gpu" and partly_filled and slots > LONG_CACHE:
+        return blockwise_attention(queries, buffers, mask.dense(slots), bias, layer)
+    if layer is not None:
+        buffers = tuple(lax.dynamic_index_in_dim(one, layer, keepdims=False) for one in buffers)
+    in_xla = gpu_xla_attention if backend.platform == "gpu" else xla_attention
+    kernel = native_attention if backend.is_native else in_xla
+    return kernel(queries, *keys_and_values(buffers), mask.dense(slots), bias)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _fused(
+    backend: Backend,
+    queries: jax.Array,
+    buffers: Buffers,
+    mask: AttentionMask,
+    bias: jax.Array | None,
+    layer: jax.Array | None,
+) -> jax.Array:
+    # Pallas takes a second to import, and few runs need it.
+    if backend.name == "cudnn":
+        from specjax.kernels.cudnn_attention import cudnn_attention
+
+        return cudnn_attention(queries, *buffers, mask, bias, stand_in=backend.on_cpu)
+    if backend.platform == "gpu":
+        from specjax.kernels.gpu_attention import gpu_attention
+
+        return gpu_attention(queries, *buffers, mask, bias, interpret=backend.on_cpu)
+    from specjax.kernels.tpu_attention import tpu_attention
+
+    return tpu_attention(queries, *buffers, mask, bias, layer, interpret=backend.on_cpu)
+
+
+@_fused.defjvp
+def _differentiate_in_xla(
+    backend: Backend, primals: tuple, tangents: tuple
+) -> tuple[jax.Array, jax.Array]:
+    in_xla = functools.partial(attend, Backend("xla", backend.platform), False)
+    return jax.jvp(in_xla, primals, tangents)

@@ -1,0 +1,119 @@
+"""Linear layers that share an input, stored as one matrix so that an accelerator reads it at once.
+
+Left apart they take a kernel each, or XLA joins them anew, with a copy, in every pass.
+"""
+
+import copy
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from specjax.kernels.backend import CPU_XLA, Backend
+from specjax.models.layers import Linear, declared_weights
+from specjax.models.partitioning import UNSPLIT, Partitioning
+
+
+class Joined(nnx.Module):
+    """The outputs are ordered by device, then by layer, so each device keeps the rows it had."""
+
+    def __init__(self, layers: dict[str, Linear], shards: int) -> None:
+        self.names, self.shards = tuple(layers), shards
+        self.sizes = tuple(layer.outputs for layer in layers.values())
+        self.linear = copy.copy(layers[self.names[0]])
+        self.linear.outputs = sum(self.sizes)
+        for name, from_end in _OUTPUT_AXES.items():
+            if (first := getattr(self.linear, name)) is not None:
+                arrays = [getattr(layer, name).get_value() for layer in layers.values()]
+                whole = _interleaved(arrays, arrays[0].ndim - from_end, shards)
+                setattr(self.linear, name, nnx.Param(whole, logical_axes=first.logical_axes))
+
+    def __call__(self, x: jax.Array) -> list[jax.Array]:
+        """Each layer's output."""
+        return self.split(self.linear(x), x.ndim - 1)
+
+    def split(self, array: jax.Array, axis: int) -> list[jax.Array]:
+        before, after = array.shape[:axis], array.shape[axis + 1 :]
+        edges = list(itertools.accumulate(size // self.shards for size in self.sizes))[:-1]
+        parts = jnp.split(array.reshape(*before, self.shards, -1, *after), edges, axis + 1)
+        return [part.reshape(*before, -1, *after) for part in parts]
+
+
+_OUTPUT_AXES = {"weight": 2, "bias": 1}  # Counted from the end, as layers may be stacked.
+
+
+class Sublayer(nnx.Module):
+    """Attention or an MLP. A `Network` tells it where it lies, and what it runs on."""
+
+    partitioning: Partitioning = UNSPLIT
+    backend: Backend = CPU_XLA
+    joined: Joined | None = None  # In place of the attributes that it names.
+    joinable: tuple[str, ...] = ()  # Its linear layers that always get the same input.
+
+    def linears(self, *names: str) -> tuple[Linear | Joined, ...]:
+        """What gives these layers' outputs, in order. A joined matrix gives all of its own."""
+        apart = tuple(getattr(self, name) for name in names if hasattr(self, name))
+        return apart if self.joined is None or len(apart) == len(names) else (*apart, self.joined)
+
+    def to_join(self) -> dict[str, Linear]:
+        """Those that the mesh splits like the last. Few key heads may be split less than queries."""
+        layers = {name: getattr(self, name) for name in self.joinable}
+        alike = {
+            name: layer
+            for name, layer in layers.items()
+            if _shards(layer) == _shards(layers[self.joinable[-1]])
+        }
+        return alike if len(alike) > 1 else {}
+
+    def join(self) -> None:
+        """Their weights may have values, or only shapes."""
+        if layers := self.to_join():
+            self.joined = Joined(layers, _shards(layers[self.joinable[-1]]))
+            for name in layers:
+                delattr(self, name)
+
+
+def sublayers(network: nnx.Module) -> list[Sublayer]:
+    return [node for _, node in nnx.iter_graph(network) if isinstance(node, Sublayer)]
+
+
+def weights_apart(network: nnx.Module) -> dict[str, Any]:
+    """Each weight's value, by the path that it had before any was joined."""
+    weights = {path: one.get_value() for path, one in declared_weights(network).items()}
+    for path, node in nnx.iter_graph(network):
+        for kind, from_end in _OUTPUT_AXES.items() if isinstance(node, Joined) else ():
+            owner = ".".join(map(str, path[:-1]))
+            if (array := weights.pop(f"{owner}.joined.linear.{kind}", None)) is not None:
+                parts = zip(node.names, node.split(array, array.ndim - from_end), strict=True)
+                weights |= {f"{owner}.{name}.{kind}": part for name, part in parts}
+    return weights
+
+
+def _shards(layer: Linear) -> int:
+    """Into how many parts the mesh splits its outputs."""
+    weight = layer.weight.get_value()
+    if weight.sharding is None:
+        return 1
+    return layer.outputs // weight.sharding.shard_shape(weight.shape)[-2]
+
+
+def _interleaved(arrays: Sequence[Any], axis: int, shards: int) -> Any:
+    first = arrays[0]
+    if isinstance(first, jax.ShapeDtypeStruct):
+        outputs = sum(array.shape[axis] for array in arrays)
+        return first.update(shape=(*first.shape[:axis], outputs, *first.shape[axis + 1 :]))
+    return _interleaver(axis, shards, first.sharding if first.committed else None)(arrays)
+
+
+@functools.lru_cache(maxsize=32)
+def _interleaver(axis: int, shards: int, sharding: Any) -> Any:
+    def interleave(arrays: Sequence[jax.Array]) -> jax.Array:
+        before, after = arrays[0].shape[:axis], arrays[0].shape[axis + 1 :]
+        parts = [array.reshape(*before, shards, -1, *after) for array in arrays]
+        return jnp.concatenate(parts, axis + 1).reshape(*before, -1, *after)
+
+    return jax.jit(interleave, out_shardings=sharding)

@@ -1,0 +1,80 @@
+"""One attention layer's part of the KV cache, which knows its own layout."""
+
+import functools
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jax.typing import DTypeLike
+
+from specjax.core import row_state
+from specjax.kernels import store
+from specjax.kernels.backend import Backend
+from specjax.kernels.store import Buffers, KeysValues
+
+
+class LayerCache(struct.PyTreeNode):
+    """With stacked layers one of these serves all, and its buffers have a leading layer axis."""
+
+    buffers: Buffers
+    backend: Backend = struct.field(pytree_node=False)
+
+    @classmethod
+    def empty(cls, backend: Backend, shape: tuple[int, ...], dtype: DTypeLike) -> Self:
+        """`shape` is [..., B, G, T, D]. T is rounded up as the backend needs."""
+        *outer, slots, size = shape
+        sizes = [2 * size] if backend.joins_keys_and_values else [size, size]
+        aligned = backend.aligned(slots)
+        return cls(tuple(jnp.zeros((*outer, aligned, one), dtype) for one in sizes), backend)
+
+    @classmethod
+    def holding(cls, backend: Backend, new: KeysValues, dtype: DTypeLike) -> Self:
+        """A cache of just these keys and values [B, N, G, D]."""
+        batch, count, groups, size = new[0].shape
+        if backend.is_native:
+            empty = cls.empty(backend, (batch, groups, count, size), dtype)
+            return empty.written(new, jnp.zeros(batch, jnp.int32))
+        entries = store.entries_of(new, dtype, backend.joins_keys_and_values)
+        return cls(tuple(one.swapaxes(1, 2) for one in entries), backend)
+
+    @property
+    def slots(self) -> int:
+        return self.buffers[0].shape[-2]
+
+    def written(self, new: KeysValues, first: jax.Array, layer: jax.Array | None = None) -> Self:
+        """With keys and values [B, N, G, D] from slot `first` [B] on."""
+        if self.backend.is_native:
+            return self.replace(buffers=store.native_store(self.buffers, new, first))
+        write = store.block_store if self.backend.platform == "tpu" else store.xla_store
+        return self.replace(buffers=write(self.buffers, new, first, layer))
+
+    def commit(self, length: jax.Array, count: jax.Array, path: jax.Array | None) -> Self:
+        """Keeps `count` [B] of the nodes after `length`. A chain's are in place already."""
+        if path is None:
+            return self
+        move = store.block_move if self.backend.platform == "tpu" else store.xla_move
+        move = store.native_move if self.backend.is_native else move
+        return self.replace(buffers=move(self.buffers, length, path, count))
+
+    def insert(self, one: Self, row: jax.Array) -> Self:
+        return row_state.put(self, one, row, axis=self.buffers[0].ndim - 4)
+
+    def snapshot(self, row: int, slots: int) -> Self:
+        return jax.tree.map(lambda buffer: _row_of(buffer, row, slots), self)
+
+    def with_slots(self, slots: int) -> Self:
+        return jax.tree.map(lambda buffer: _resized(buffer, slots), self)
+
+
+# Layers are alike, so outside `jit` one small program of each serves all.
+@functools.partial(jax.jit, static_argnums=2)
+def _row_of(buffer: jax.Array, row: jax.Array, slots: int) -> jax.Array:
+    return lax.dynamic_slice_in_dim(buffer, row, 1, axis=buffer.ndim - 4)[..., :slots, :]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _resized(buffer: jax.Array, slots: int) -> jax.Array:
+    more = max(0, slots - buffer.shape[-2])
+    return jnp.pad(buffer[..., :slots, :], [*[(0, 0)] * (buffer.ndim - 2), (0, more), (0, 0)])

@@ -1,0 +1,72 @@
+"""NVIDIA cards as descriptions that XLA's CUDA compiler accepts, with no card or driver present."""
+
+import dataclasses
+import importlib.util
+from typing import Any
+
+EXTRA = "cuda-compiler"
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    """What the compiler's cost model reads, beside the memory's size and bandwidth."""
+
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    lanes: int  # Float32 units in each.
+    gigahertz: float
+    l2_mib: int
+    shared_kib: int  # In each multiprocessor; a block may ask for all but one.
+    threads: int = 2048  # In each multiprocessor.
+
+
+CARDS = {
+    "a100-40gb": Card("A100 40GB", (8, 0), 108, 64, 1.41, 40, 164),
+    "a100-80gb": Card("A100 80GB", (8, 0), 108, 64, 1.41, 40, 164),
+    "h100": Card("H100 80GB HBM3", (9, 0), 132, 128, 1.98, 50, 228),
+    "h200": Card("H200", (9, 0), 132, 128, 1.98, 60, 228),
+    "l4": Card("L4", (8, 9), 58, 128, 2.04, 48, 100, threads=1536),
+}
+
+
+def has_compiler() -> bool:
+    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (13, 12))
+
+
+def described_devices(card: Card, memory_bytes: float, bandwidth: float, count: int) -> list[Any]:
+    """Programs can be compiled for them. Nothing can run on them, so nothing is autotuned."""
+    from jax.experimental import topologies
+
+    major, minor = card.capability
+    extension = "feature_extension: ACCELERATED_FEATURES" * (major >= 9)
+    fields = {
+        "cuda_compute_capability": f"{{ major: {major} minor: {minor} {extension} }}",
+        **dict.fromkeys(
+            ("driver_version", "runtime_version", "compile_time_toolkit_version"), '"13.0.0"'
+        ),
+        "core_count": card.multiprocessors,
+        "fpus_per_core": card.lanes,
+        "clock_rate_ghz": card.gigahertz,
+        "device_memory_size": int(memory_bytes),
+        "memory_bandwidth": int(bandwidth),
+        "l2_cache_size": card.l2_mib * 2**20,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": card.threads,
+        "shared_memory_per_block": 48 * 2**10,
+        "shared_memory_per_block_optin": (card.shared_kib - 1) * 2**10,
+        "shared_memory_per_core": card.shared_kib * 2**10,
+        "registers_per_core_limit": 2**16,
+        "registers_per_block_limit": 2**16,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+    }
+    info = " ".join(f"{name}: {value}" for name, value in fields.items())
+    config = (
+        f'platform_name: "CUDA" device_description_str: "NVIDIA {card.name}" '
+        f"gpu_device_info {{ {info} }}"
+    )
+    options = {"target_config": config, "topology": f"1x1x{count}"}
+    return topologies.get_topology_desc("", "cuda", **options).devices

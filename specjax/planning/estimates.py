@@ -1,0 +1,69 @@
+"""ESTIMATES of a pair's speed-up, from the roofline model of each."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from specjax.core import theory
+from specjax.engine.engine import MAX_BATCH_SIZE
+from specjax.engine.method import MAX_K
+from specjax.planning.hardware import Topology
+from specjax.planning.roofline import Roofline
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimates:
+    """From the roofline model. None of it is measured."""
+
+    step_ms: float  # A plain step of the whole batch.
+    alpha: float  # As given.
+    draft_step_ms: float | None = None
+    c: float | None = None
+    verify_cost: float | None = None
+    speedup: float = 1.0  # At the plan's K.
+    best_k: int = 0
+    best_speedup: float = 1.0
+    break_even_batch_size: int | None = None  # From here on K does not pay; None if it always does.
+
+
+def estimate(
+    rooflines: Sequence[Roofline],
+    topology: Topology,
+    k: int,
+    alpha: float,
+    batch_size: int,
+    data: int,
+    keys: int,
+    kernels: tuple[float | None, float | None] = (None, None),
+) -> Estimates:
+    """`kernels` are the compiler's counts for a draft step and for the verifying pass."""
+
+    def costs(batch: int, k: int) -> tuple[float, float, float]:
+        """Seconds for a plain step, a draft step and the verifying pass."""
+        target, rows = rooflines[0], math.ceil(batch / data)
+        step = target.seconds(topology, rows, 1, keys)
+        draft = rooflines[-1].seconds(topology, rows, 1, keys, kernels[0])
+        return step, draft, target.seconds(topology, rows, k + 1, keys, kernels[1]) if k else step
+
+    def speedup(batch: int, k: int) -> float:
+        step, draft, verify = costs(batch, k)
+        return float(theory.speedup(alpha, k, draft / step, verify / step))
+
+    step, draft, verify = costs(batch_size, k)
+    if not k:
+        return Estimates(1e3 * step, alpha)
+    best_k = int(np.argmax([speedup(batch_size, n) for n in range(MAX_K + 1)]))
+    losing = (batch for batch in range(1, MAX_BATCH_SIZE + 1) if speedup(batch, k) <= 1)
+    return Estimates(
+        step_ms=1e3 * step,
+        alpha=alpha,
+        draft_step_ms=1e3 * draft,
+        c=draft / step,
+        verify_cost=verify / step,
+        speedup=speedup(batch_size, k),
+        best_k=best_k,
+        best_speedup=speedup(batch_size, best_k),
+        break_even_batch_size=next(losing, None),
+    )
