@@ -24,12 +24,15 @@ ROOT = Path(__file__).parents[2]
 class Hosts(abc.ABC):
     """Paths on a host start from its home folder."""
 
-    extra: str  # Of the package, for these hosts' accelerators.
-
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
         self.folder = f"specjax-runs/{options.run}"
         self.worker = f"{self.folder}/code/scripts/worker"
+
+    @property
+    @abc.abstractmethod
+    def extra(self) -> str:
+        """Of the package, for these hosts' accelerators."""
 
     @abc.abstractmethod
     def execute(self, script: str, everywhere: bool = True, capture: bool = False) -> str:

@@ -16,6 +16,8 @@ from specjax.kernels.matmul import precision_for
 from specjax.kernels.store import Buffers, keys_and_values
 
 BLOCK = 256
+# Up to so many, a GPU is taken to gain more from two launches fewer than from its tensor cores.
+FEW_PRODUCTS = 2**23
 MASKED = float(jnp.finfo(jnp.float32).min)
 
 
@@ -29,22 +31,27 @@ def xla_attention(
 def gpu_xla_attention(
     queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array, bias: jax.Array | None
 ) -> jax.Array:
-    """`xla_attention` in three kernels: scores, softmax and mixing.
+    """`xla_attention` in three kernels, for scores, softmax and mixing; or, if it is small, in one.
 
     Left to itself, XLA transposes the scores to suit the matmuls, and the softmax then takes three.
     """
-    batch, count, heads, size = queries.shape
-    if count * heads == keys.shape[1]:  # One query for each key head: XLA fuses all of it.
-        return xla_attention(queries, keys, values, mask, bias)
-    grouped = queries.swapaxes(1, 2).reshape(batch, keys.shape[1], -1, size)
-    scores = lax.optimization_barrier(_contract("bgrd,bgtd->bgrt", grouped, keys))
+    (batch, count, heads, size), groups = queries.shape, keys.shape[1]
+    grouped = queries.swapaxes(1, 2).reshape(batch, groups, -1, size)
     # A reshape on either side would keep the softmax from fusing, so the mask takes this shape.
-    seen = jnp.tile(mask, (1, heads // keys.shape[1], 1))[:, None]
-    if bias is not None:
-        scores += bias.reshape(-1, *scores.shape[1:])
-    weights = jnp.where(seen, jax.nn.softmax(jnp.where(seen, scores, MASKED)), 0)
-    weights = lax.optimization_barrier(weights.astype(values.dtype))
-    mixed = _contract("bgrt,bgtd->bgrd", weights, values)
+    seen = jnp.tile(mask, (1, heads // groups, 1))[:, None]
+
+    def softmax(scores: jax.Array) -> jax.Array:
+        scores = scores if bias is None else scores + bias.reshape(-1, *scores.shape[1:])
+        return jnp.where(seen, jax.nn.softmax(jnp.where(seen, scores, MASKED)), 0)
+
+    if grouped.shape[2] == 1 or queries.size * keys.shape[2] <= FEW_PRODUCTS:
+        # XLA fuses sums of products with the softmax, as it never does a matmul.
+        weights = softmax((grouped[..., None, :] * keys[:, :, None]).sum(-1))
+        mixed = (weights[..., None] * values[:, :, None]).sum(-2)
+    else:
+        weights = softmax(lax.optimization_barrier(_contract("bgrd,bgtd->bgrt", grouped, keys)))
+        weights = lax.optimization_barrier(weights.astype(values.dtype))
+        mixed = _contract("bgrt,bgtd->bgrd", weights, values)
     return mixed.reshape(batch, heads, count, size).swapaxes(1, 2)
 
 

@@ -52,6 +52,20 @@ def xla_store(
     )
 
 
+def gpu_store(cached: Buffers, new: KeysValues, first: jax.Array, layer: Any = None) -> Buffers:
+    """`xla_store`, but one entry alone is written with no test of bounds, which takes a kernel.
+
+    Past the end it lands in the last slot. A cache has one more than it was asked to make room for.
+    """
+    if new[0].shape[:2] != (1, 1):
+        return xla_store(cached, new, first)
+    entries = entries_of(new, cached[0].dtype, joined=False)
+    return tuple(
+        lax.dynamic_update_slice_in_dim(buffer, own.swapaxes(1, 2), first[0], 2)
+        for buffer, own in zip(cached, entries, strict=True)
+    )
+
+
 def block_store(
     cached: Buffers, new: KeysValues, first: jax.Array, layer: jax.Array | None = None
 ) -> Buffers:

@@ -119,6 +119,7 @@ class Attention(Sublayer):
             head_norms if self.key_norm else (),
             rotation,
             gain=self.scale if names[0] == "query" else 1.0,
+            backend=self.backend,
         )
         return projection(x)[-asked:]
 

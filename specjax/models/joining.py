@@ -32,9 +32,9 @@ class Joined(nnx.Module):
                 whole = _interleaved(arrays, arrays[0].ndim - from_end, shards)
                 setattr(self.linear, name, nnx.Param(whole, logical_axes=first.logical_axes))
 
-    def __call__(self, x: jax.Array) -> list[jax.Array]:
+    def __call__(self, x: jax.Array, scale: jax.Array | None = None) -> list[jax.Array]:
         """Each layer's output."""
-        return self.split(self.linear(x), x.ndim - 1)
+        return self.split(self.linear(x, scale=scale), x.ndim - 1)
 
     def split(self, array: jax.Array, axis: int) -> list[jax.Array]:
         before, after = array.shape[:axis], array.shape[axis + 1 :]

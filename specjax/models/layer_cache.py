@@ -1,6 +1,7 @@
 """One attention layer's part of the KV cache, which knows its own layout."""
 
 import functools
+from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -13,6 +14,12 @@ from specjax.core import row_state
 from specjax.kernels import store
 from specjax.kernels.backend import Backend
 from specjax.kernels.store import Buffers, KeysValues
+
+_STORES: dict[str, Callable[..., Buffers]] = {
+    "cpu": store.xla_store,
+    "gpu": store.gpu_store,
+    "tpu": store.block_store,
+}
 
 
 class LayerCache(struct.PyTreeNode):
@@ -47,7 +54,7 @@ class LayerCache(struct.PyTreeNode):
         """With keys and values [B, N, G, D] from slot `first` [B] on."""
         if self.backend.is_native:
             return self.replace(buffers=store.native_store(self.buffers, new, first))
-        write = store.block_store if self.backend.platform == "tpu" else store.xla_store
+        write = _STORES[self.backend.platform]
         return self.replace(buffers=write(self.buffers, new, first, layer))
 
     def commit(self, length: jax.Array, count: jax.Array, path: jax.Array | None) -> Self:

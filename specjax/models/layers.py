@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -57,10 +58,11 @@ class Linear(nnx.Module):
         outputs = {output_axis: self.outputs}
         self.bias = nnx.data(declare(jnp.float32, 0.0, 0.1, head_size, **outputs) if bias else None)
 
-    def __call__(self, x: jax.Array, narrow: bool = False) -> jax.Array:
-        """`narrow` is as for `matmul`."""
+    def __call__(self, x: jax.Array, narrow: bool = False, scale: Any = None) -> jax.Array:
+        """`narrow` is as for `matmul`. `scale` [..., 1] is a factor of x that is applied last."""
         multiply = functools.partial(matmul, narrow=True) if narrow else self.multiply
         y = multiply(x, self.weight.get_value(), self.outputs)
+        y = y if scale is None else y * scale
         return y if self.bias is None else y + self.bias.get_value()
 
     def rows(self, ids: jax.Array) -> jax.Array:
@@ -90,6 +92,8 @@ class Norm(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         if self.bias is not None:
             x -= x.mean(-1, keepdims=True)
-        x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
-        x *= self.weight.get_value()
+        x = x * self.scale(x) * self.weight.get_value()
         return x if self.bias is None else x + self.bias.get_value()
+
+    def scale(self, x: jax.Array) -> jax.Array:
+        return jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)

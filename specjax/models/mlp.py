@@ -26,5 +26,6 @@ class MLP(Sublayer):
 
     def __call__(self, x: jax.Array, norm: Norm) -> jax.Array:
         """x, plus what the layer makes of it normed."""
-        hidden = Projection(self.linears(*self.joinable), norm, activation=self.activation)(x)[0]
+        linears = self.linears(*self.joinable)
+        hidden = Projection(linears, norm, activation=self.activation, backend=self.backend)(x)[0]
         return add_to_residual(x, self.down, hidden, self)

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from flax import struct
 
+from specjax.kernels.backend import CPU_XLA, Backend
 from specjax.kernels.layouts import is_packed
 from specjax.kernels.project import Matrix, Normalising, native_norm, native_project
 from specjax.models.joining import Joined, Sublayer
@@ -30,7 +31,7 @@ class Projection(struct.PyTreeNode):
     gain: float = struct.field(pytree_node=False, default=1.0)
     activation: str | None = struct.field(pytree_node=False, default=None)
     partitioning: Partitioning = struct.field(pytree_node=False, default=UNSPLIT)
-    narrow: bool = struct.field(pytree_node=False, default=False)  # As for `matmul`.
+    backend: Backend = struct.field(pytree_node=False, default=CPU_XLA)
 
     def __call__(self, x: jax.Array) -> Sequence[jax.Array]:
         first = self.linears[0]
@@ -40,8 +41,8 @@ class Projection(struct.PyTreeNode):
 
 def add_to_residual(x: jax.Array, linear: Linear, inner: jax.Array, owner: Sublayer) -> jax.Array:
     """x + linear(inner). On a mesh, that is where the sublayer's one all-reduce comes."""
-    narrow = owner.backend.straight_line and owner.partitioning.splits_weights
-    return Projection((linear,), residual=x, partitioning=owner.partitioning, narrow=narrow)(inner)[0]
+    steps = Projection((linear,), residual=x, partitioning=owner.partitioning, backend=owner.backend)
+    return steps(inner)[0]
 
 
 def normed(norm: Norm, x: jax.Array, native: bool) -> jax.Array:
@@ -49,13 +50,20 @@ def normed(norm: Norm, x: jax.Array, native: bool) -> jax.Array:
 
 
 def _in_xla(steps: Projection, x: jax.Array) -> list[jax.Array]:
-    x = x if steps.norm is None else steps.norm(x)
+    scale, norm = None, steps.norm
+    if norm is not None and norm.bias is None and steps.backend.platform == "gpu":
+        # The matmul then does not wait for the norm's sum, which joins the kernel that made x.
+        x, scale = x * norm.weight.get_value(), norm.scale(x)
+    elif norm is not None:
+        x = norm(x)
+    # On accelerators, partial sums cross the mesh's links in the weights' dtype.
+    narrow = steps.backend.straight_line and steps.partitioning.splits_weights
     ys: list[jax.Array] = []
     for linear in steps.linears:
-        ys += linear(x) if isinstance(linear, Joined) else [linear(x, steps.narrow)]
-    for index, norm in enumerate(steps.head_norms):
-        heads = ys[index].reshape(*x.shape[:-1], -1, norm.weight.get_value().size)
-        ys[index] = norm(heads).reshape(ys[index].shape)
+        ys += linear(x, scale) if isinstance(linear, Joined) else [linear(x, narrow, scale)]
+    for index, head_norm in enumerate(steps.head_norms):
+        heads = ys[index].reshape(*x.shape[:-1], -1, head_norm.weight.get_value().size)
+        ys[index] = head_norm(heads).reshape(ys[index].shape)
     if steps.rotation is not None:  # Queries and keys, but not the values that come last.
         ys[:-1] = (rotate(y, steps.rotation) for y in ys[:-1])
     if steps.gain != 1:
