@@ -128,7 +128,11 @@ class DeclaredModels(Models):
         return self._described
 
     def _load(self, name: str) -> Any:
-        shape, dtype, layout = self.checkpoints[name].config, self._config.dtype, self._layouts[name]
+        shape, dtype, layout = (
+            self.checkpoints[name].config,
+            self._config.dtype,
+            self._layouts[name],
+        )
         backend = wanted_backend(self._config.kernel, dtype, layout.mesh, [shape])
         return outline_model(shape, dtype, layout, backend)
 

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import re
 import shlex
 from types import ModuleType
 
@@ -24,5 +25,7 @@ def install_command(extra: str) -> str:
         declared = [line.partition(";") for line in importlib.metadata.requires("specjax") or ()]
     except importlib.metadata.PackageNotFoundError:  # Run from a clone, without installing.
         declared = []
-    packages = [name.strip() for name, _, marker in declared if f"'{extra}'" in marker.replace('"', "'")]
+    packages = [
+        name.strip() for name, _, marker in declared if re.search(f"['\"]{extra}['\"]", marker)
+    ]
     return shlex.join(["pip", "install", *(packages or [f".[{extra}]"])])

@@ -20,7 +20,7 @@ SHRUNK = {
     r"--tokenizer gs://\S+": "",
     r"HuggingFaceTB/\S+": "random:llama-tiny",
     "--minutes 30": "--steps 2",
-    "v4:2x2x4": "h100:4",
+    "v4:2x2x4|h100$": "h100:4 --no-compile",
 }
 
 

@@ -26,6 +26,7 @@ class TpuSlice(Hosts):
     @property
     def extra(self) -> str:
         return "tpu"
+
     _exists = False  # As far as this launch has seen.
 
     def execute(self, script: str, everywhere: bool = True, capture: bool = False) -> str:

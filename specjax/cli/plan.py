@@ -23,7 +23,9 @@ def plan(
         int, options.whole(help="The longest prompt.")
     ] = defaults.PLANNED_PROMPT_TOKENS,
     max_new_tokens: options.MaxNewTokens = defaults.MAX_NEW_TOKENS,
-    compile: Annotated[bool, Option(help="Compiling takes minutes; without, all is estimated.")] = True,
+    compile: Annotated[
+        bool, Option(help="Compiling takes minutes; without, all is estimated.")
+    ] = True,
     json: options.Json = False,
 ) -> None:
     """Compile for TPUs or GPUs that are not here, and estimate speeds on them."""

@@ -8,7 +8,16 @@ from flax import struct
 
 from specjax import defaults
 from specjax.core import (
-    Draft, Drafter, Outcome, Prefill, Tokens, Tree, Turn, row_state, rows, verify_gumbel
+    Draft,
+    Drafter,
+    Outcome,
+    Prefill,
+    Tokens,
+    Tree,
+    Turn,
+    row_state,
+    rows,
+    verify_gumbel,
 )
 from specjax.core.protocols import Pace, depth_of
 

@@ -161,7 +161,9 @@ class Programs:
             return jax.device_put(new)
         return jax.make_array_from_callback(new.shape, old.sharding, new.__getitem__)
 
-    def compile(self, shape: Shape, stages: Stages = EVERY_STAGE) -> tuple[Compiled, Compiled, State]:
+    def compile(
+        self, shape: Shape, stages: Stages = EVERY_STAGE
+    ) -> tuple[Compiled, Compiled, State]:
         """The two programs, for devices that need not be here, and the shapes of their state."""
         start, state = self.compile_start(shape)
         return start, self.lower_run(state, stages).compile(), state

@@ -5,7 +5,12 @@ import functools
 import jax
 from jax import lax
 
-from specjax.kernels.attention import blockwise_attention, gpu_xla_attention, native_attention, xla_attention
+from specjax.kernels.attention import (
+    blockwise_attention,
+    gpu_xla_attention,
+    native_attention,
+    xla_attention,
+)
 from specjax.kernels.backend import Backend
 from specjax.kernels.masks import AttentionMask
 from specjax.kernels.store import Buffers, keys_and_values

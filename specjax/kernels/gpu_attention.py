@@ -122,7 +122,7 @@ def _block(
             plgpu.wgmma(sums, weights.astype(staged_values.dtype), staged_values.at[stage])
 
         mixed = pl.run_state(mix)(plgpu.ACC.init(mixed * along(kept, mixed_shape)))
-        fetch(at + STAGES)  # Reading the sums has waited for the tensor cores, so the stage is free.
+        fetch(at + STAGES)  # Reading the sums waited for the tensor cores, so the stage is free.
         return new_top, kept * total + weights.sum(axis=1), mixed
 
     nothing = (

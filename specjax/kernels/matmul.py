@@ -39,9 +39,7 @@ def matmul(x: jax.Array, weight: Weight, outputs: int, narrow: bool = False) -> 
 
 def _dot(x: jax.Array, weight: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
     precision = precision_for(weight.dtype)
-    return jnp.einsum(
-        "ni,oi->no", x, weight, precision=precision, preferred_element_type=dtype
-    )
+    return jnp.einsum("ni,oi->no", x, weight, precision=precision, preferred_element_type=dtype)
 
 
 def _one_row_on_cpu(x: jax.Array, weight: jax.Array) -> jax.Array:

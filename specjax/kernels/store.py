@@ -26,7 +26,10 @@ def entries_of(new: KeysValues, dtype: DTypeLike, joined: bool) -> Buffers:
     """What is to be stored in each buffer, [B, N, G, *]."""
     keys, values = new
     finite = jnp.isfinite(values)
-    both = jnp.where(finite, keys, jnp.nan).astype(dtype), jnp.where(finite, values, 0).astype(dtype)
+    both = (
+        jnp.where(finite, keys, jnp.nan).astype(dtype),
+        jnp.where(finite, values, 0).astype(dtype),
+    )
     return (jnp.concatenate(both, axis=-1),) if joined else both
 
 
@@ -140,9 +143,7 @@ def block_move(cached: Buffers, first: jax.Array, path: jax.Array, count: jax.Ar
     return tuple(_with_block(one, on_path(one, first[:, None] + path), first, 0) for one in cached)
 
 
-def native_move(
-    cached: Buffers, first: jax.Array, path: jax.Array, count: jax.Array
-) -> Buffers:
+def native_move(cached: Buffers, first: jax.Array, path: jax.Array, count: jax.Array) -> Buffers:
     # The kernel trusts these shapes with raw pointers.
     if not (
         cached[0].shape == cached[1].shape

@@ -18,7 +18,7 @@ class Tiled(NamedTuple):
     stop: jax.Array  # [B, R] int32: ... and below here
     seen: jax.Array | None  # [B, R, T] int32, where not all of those: in a tree
     bias: jax.Array | None  # [B or 1, G, R, T]
-    first_tile: jax.Array  # [B, tiles of queries] int32: the tiles of keys to read are from here ...
+    first_tile: jax.Array  # [B, tiles of queries]: the tiles of keys to read are from here ...
     end_tile: jax.Array  # ... and below here
 
     @classmethod
@@ -32,7 +32,7 @@ class Tiled(NamedTuple):
         key_tile: int,
     ) -> Self:
         """`cached` is a buffer [..., G, T, *]. All but the queries are the same in every layer."""
-        (batch, count, heads, size), (groups, slots) = queries.shape, cached.shape[-3:-1]
+        (batch, _, heads, size), (groups, slots) = queries.shape, cached.shape[-3:-1]
 
         def padded(array: jax.Array, axis: int) -> jax.Array:
             widths = [(0, 0)] * array.ndim

@@ -35,7 +35,10 @@ def tpu_attention(
     stack = cached[None] if layer is None else cached
     (_, batch, groups, slots, both), (_, count, heads, size) = stack.shape, queries.shape
     sharing = count * heads // groups
-    query_tile, key_tile = min(MOST_QUERIES, sharing + -sharing % SUBLANES), math.gcd(slots, MOST_KEYS)
+    query_tile, key_tile = (
+        min(MOST_QUERIES, sharing + -sharing % SUBLANES),
+        math.gcd(slots, MOST_KEYS),
+    )
     tiled = Tiled.of(queries, cached, mask, bias, query_tile, key_tile)
     # Half a vector cannot be sliced off for free, so narrow heads multiply by the whole entry:
     # zeros in the query hide the value, and the key's half of the result is dropped.

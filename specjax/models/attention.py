@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
@@ -135,7 +136,10 @@ class Attention(Sublayer):
         kernel: Callable[..., jax.Array] = functools.partial(attend, self.backend, partly_filled)
         if self.backend.is_fused and self.partitioning.mesh is not None:
             kernel = self._on_each_device(kernel, view, stacked=layer is not None)
-        mixed = kernel(self._heads(queries), cached.buffers, view.mask, view.bias, layer)
+        bias = view.bias
+        if bias is not None and bias.shape[-1] < cached.slots:  # A whole text, padded to tiles.
+            bias = jnp.pad(bias, [(0, 0)] * 3 + [(0, cached.slots - bias.shape[-1])])
+        mixed = kernel(self._heads(queries), cached.buffers, view.mask, bias, layer)
         return add_to_residual(x, self.output, mixed.reshape(queries.shape), self)
 
     def _on_each_device(self, kernel: Callable, view: View, stacked: bool) -> Callable:

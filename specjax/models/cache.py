@@ -60,7 +60,7 @@ class Source(struct.PyTreeNode):
 
     def prefix(self, length: int, slots: int) -> Self:
         """An encoder reads both ways, so `length` must be the whole source's."""
-        return self.replace(layers=tuple(layer.with_slots(slots) for layer in self.layers))
+        return self.replace(layers=tuple(layer.for_whole_text(slots) for layer in self.layers))
 
 
 class Cache(struct.PyTreeNode):

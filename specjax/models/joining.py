@@ -60,7 +60,7 @@ class Sublayer(nnx.Module):
         return apart if self.joined is None or len(apart) == len(names) else (*apart, self.joined)
 
     def to_join(self) -> dict[str, Linear]:
-        """Those that the mesh splits like the last. Few key heads may be split less than queries."""
+        """Those that the mesh splits like the last: it may split queries further than keys."""
         layers = {name: getattr(self, name) for name in self.joinable}
         alike = {
             name: layer

@@ -44,7 +44,7 @@ class LayerCache(struct.PyTreeNode):
             empty = cls.empty(backend, (batch, groups, count, size), dtype)
             return empty.written(new, jnp.zeros(batch, jnp.int32))
         entries = store.entries_of(new, dtype, backend.joins_keys_and_values)
-        return cls(tuple(one.swapaxes(1, 2) for one in entries), backend)
+        return cls(tuple(one.swapaxes(1, 2) for one in entries), backend).for_whole_text(count)
 
     @property
     def slots(self) -> int:
@@ -71,7 +71,13 @@ class LayerCache(struct.PyTreeNode):
     def snapshot(self, row: int, slots: int) -> Self:
         return jax.tree.map(lambda buffer: _row_of(buffer, row, slots), self)
 
+    def for_whole_text(self, count: int) -> Self:
+        """With room for just so many entries, or for a fused kernel their whole tiles."""
+        return self.with_slots(self.backend.aligned(count) if self.backend.is_fused else count)
+
     def with_slots(self, slots: int) -> Self:
+        if slots == self.slots:
+            return self
         return jax.tree.map(lambda buffer: _resized(buffer, slots), self)
 
 

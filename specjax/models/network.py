@@ -17,7 +17,7 @@ class Network(nnx.Module):
     backend: Backend = CPU_XLA
 
     def lay_out(self, partitioning: Partitioning, backend: Backend, stacked: bool) -> None:
-        """For one that has no values yet. On a mesh, each weight's declaration gets its sharding."""
+        """For one that has no values yet. On a mesh, each weight is given its sharding."""
         for name, blocks in list(vars(self).items()):
             if isinstance(blocks, Unrolled) and stacked:
                 setattr(self, name, Stacked.declared_like(blocks))

@@ -41,7 +41,9 @@ class Projection(struct.PyTreeNode):
 
 def add_to_residual(x: jax.Array, linear: Linear, inner: jax.Array, owner: Sublayer) -> jax.Array:
     """x + linear(inner). On a mesh, that is where the sublayer's one all-reduce comes."""
-    steps = Projection((linear,), residual=x, partitioning=owner.partitioning, backend=owner.backend)
+    steps = Projection(
+        (linear,), residual=x, partitioning=owner.partitioning, backend=owner.backend
+    )
     return steps(inner)[0]
 
 

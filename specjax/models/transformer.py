@@ -145,7 +145,12 @@ class Transformer(Network):
     def embed(self, tokens: Tokens, positions: jax.Array) -> jax.Array:
         """Padding is zero, and without biases stays so: the native matmul skips such rows."""
         table = self.head if self.embedding is None else self.embedding
-        x = self.partitioning.constrain(table.rows(tokens.ids), "batch")
+        if tokens.ids.size == 1 and self.partitioning.splits_weights:
+            # XLA takes one id for a slice, and would gather the whole table on every device.
+            twice = lax.optimization_barrier(jnp.tile(tokens.ids, 2))
+            x = lax.optimization_barrier(self.partitioning.constrain(table.rows(twice)))[:, :1]
+        else:
+            x = self.partitioning.constrain(table.rows(tokens.ids), "batch")
         return jnp.where(tokens.mask[..., None], x, 0)
 
     def views(self, placement: Placement) -> list[View]:

@@ -30,7 +30,9 @@ class Launch:
 
     @property
     def is_kernel(self) -> bool:
-        return self.kind not in ("Copy", "CommandBuffer", "Wait") and not self.kind.startswith("All")
+        return self.kind not in ("Copy", "CommandBuffer", "Wait") and not self.kind.startswith(
+            "All"
+        )
 
     @property
     def results(self) -> list[tuple[str, tuple[int, ...]]]:

@@ -32,7 +32,9 @@ def outline_engine(
     layouts = partitionings(mesh, configs, dtype, draft_sharding)
     pairs = zip(configs, layouts, strict=True)
     models = [outline_model(config, dtype, layout, backend, int8) for config, layout in pairs]
-    return Engine(models[0], without_values(method.drafter(models[0], None, models[-1])), verifier=verifier)
+    return Engine(
+        models[0], without_values(method.drafter(models[0], None, models[-1])), verifier=verifier
+    )
 
 
 def without_values(drafter: Any) -> Any:

@@ -192,7 +192,9 @@ def _compile(estimated: Plan, engine: Engine, shape: Shape, hardware: Topology) 
             counts["host_waits_per_round"] = launched.host_waits
             counts["kernels_per_verify"] = launched.kernels(drafting=False)
             if estimated.k:
-                counts["kernels_per_draft_step"] = -(-launched.kernels(drafting=True) // estimated.k)
+                counts["kernels_per_draft_step"] = -(
+                    -launched.kernels(drafting=True) // estimated.k
+                )
     except jax.errors.JaxRuntimeError as error:
         if not compiled.is_out_of_memory(error):
             raise

@@ -1,4 +1,4 @@
-"""ESTIMATES of a pass's time, from peak figures and counts of kernels; docs/scaling.md states the model.
+"""ESTIMATES of a pass's time, from peak figures and kernel counts; the manual has the model.
 
 Nothing is fitted to a measurement. Real passes are slower, the small ones most of all.
 """

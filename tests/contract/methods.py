@@ -18,7 +18,7 @@ def automatic(make):
     def priced(target):
         drafter = make(target)
         costs = np.tile(1 + 0.2 * np.arange(drafter.size + 1), (2, 1))
-        return drafter.replace(costs=costs, places=3 * BATCH_SIZE)
+        return drafter.replace(costs=costs, places=(3 + target.straight_line) * BATCH_SIZE)
 
     return priced
 
@@ -64,13 +64,13 @@ METHODS = {
 }
 
 
-def contract_of(name, family):
+def contract_of(name, family, kernel="auto"):
     make_drafter, verifier = METHODS[name]
-    return Contract(make_drafter, VERIFIERS.get(verifier), family)
+    return Contract(make_drafter, VERIFIERS.get(verifier), family, kernel)
 
 
-def keeps_the_contract(name, family, mesh=None):
-    contract = contract_of(name, family)
+def keeps_the_contract(name, family, mesh=None, kernel="auto"):
+    contract = contract_of(name, family, kernel)
     contract.check(mesh)
     rounds = [one for done in contract.greedy_equals_plain() for one in done.by_round]
     # Or the clauses would hold for want of anything to get wrong.

@@ -29,6 +29,29 @@ def test_every_method_keeps_the_contract(name, family, mesh):
     keeps_the_contract(name, family, mesh)
 
 
+# On a CPU, `xla` gives a GPU's programs, and `pallas` a TPU's.
+ON_ACCELERATORS = {
+    "block": ("t5", None, "xla"),
+    "auto": ("llama", MESH, "xla"),
+    "fixed-tree": ("gpt2", None, "xla"),
+    "auto-tree": ("llama", None, "xla"),
+    "gumbel": ("t5", MESH, "pallas"),
+}
+
+
+def accelerator_cases():
+    for index, name in enumerate(METHODS):
+        if name in ON_ACCELERATORS:
+            yield pytest.param(name, *ON_ACCELERATORS[name], marks=pytest.mark.thorough)
+        else:
+            yield pytest.param(name, FAMILIES[index % 3], None, "xla", marks=pytest.mark.full_size)
+
+
+@pytest.mark.parametrize(("name", "family", "mesh", "kernel"), list(accelerator_cases()))
+def test_so_it_does_in_an_accelerators_programs(name, family, mesh, kernel):
+    keeps_the_contract(name, family, mesh, kernel)
+
+
 class Faulty(struct.PyTreeNode):
     inner: object
     spoil: object = struct.field(pytree_node=False)

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specjax.core import Draft, History, Sampling, Tokens, Tree, distribution, sampling
+from specjax.core.sampling import Stages, standardise
 from tests.toys import P, reference_probs
 
 jit_distribution = jax.jit(distribution)
@@ -88,3 +89,23 @@ def test_only_a_batch_with_a_filtered_row_searches_the_vocabulary(monkeypatch):
         jax.effects_barrier()
         assert len(searches) == expected
     assert "sort" not in run.lower(settings).as_text().replace("indices_are_sorted", "")
+
+
+@pytest.mark.parametrize("rows", [3, 40], ids=["few", "many"])
+def test_a_program_for_given_stages_filters_as_one_that_branches(rows):
+    draw = np.random.default_rng(rows)
+    logits = np.round(3 * draw.standard_normal((rows, 1, 300), np.float32), 1)  # With ties.
+    logits[0, 0, 5] = np.nan
+    sampling = Sampling.of(
+        rows,
+        temperature=draw.choice([0, 0.7, 1.5], rows),
+        top_k=draw.choice([0, 1, 20, 999], rows),
+        top_p=draw.choice([1e-6, 0.5, 0.9, 1], rows),
+    )
+    every = sampling.replace(stages=Stages(True, True, True))
+    ours, theirs = (jax.jit(standardise)(logits, one) for one in (every, sampling))
+    np.testing.assert_array_equal(ours[0] > 0, theirs[0] > 0)
+    np.testing.assert_allclose(ours[0], theirs[0], rtol=1e-6)
+    assert Sampling.of(2, top_k=5, presence_penalty=[0, 1]).specialised().stages == Stages(
+        penalties=True
+    )

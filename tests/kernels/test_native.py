@@ -14,10 +14,19 @@ from specjax.checkpoints.fill import fill
 from specjax.checkpoints.random_weights import RandomWeights
 from specjax.core import Tokens
 from specjax.kernels.attention import blockwise_attention, native_attention, xla_attention
+from specjax.kernels.backend import Backend
 from specjax.kernels.layouts import pack, quantized, select_outputs, take_rows, unpack
 from specjax.kernels.learning import learning_matmul
 from specjax.kernels.matmul import matmul
-from specjax.kernels.store import native_move, native_store, xla_move, xla_store
+from specjax.kernels.store import (
+    block_move,
+    block_store,
+    native_move,
+    native_store,
+    xla_move,
+    xla_store,
+)
+from specjax.models.joining import weights_apart
 from specjax.models.layers import Linear, Norm
 from specjax.models.projection import Projection
 from tests.toys import tiny
@@ -105,6 +114,7 @@ def test_int8_is_exact_but_for_its_two_roundings(rows, inputs, outputs):
     ("outputs", "centred", "steps"),
     [
         ((30, 10, 10), False, {"rotation": tuple(normal(2, 2, 50, 1, 5)), "gain": 0.3}),
+        ((40, 20, 20), False, {"rotation": tuple(normal(2, 2, 50, 1, 5))}),  # With heads' norms.
         ((37, 37), False, {"activation": "silu"}),
         ((37, 37), False, {"activation": "gelu_tanh"}),
         ((37,), True, {"activation": "gelu"}),
@@ -118,8 +128,10 @@ def test_the_fused_steps_are_those_of_xla(outputs, centred, steps):
             Linear(jnp.bfloat16, bias=size == 37, mlp=size, embed=21) for size in outputs
         )
         layers.append(Norm(21, 1e-5, bool(centred)))
-        fill(layers, RandomWeights(0), native)
-        return Projection(tuple(layers[:-1]), None if centred is None else layers[-1], **steps)
+        layers.extend([Norm(10, 1e-3), Norm(10, 1e-3)])
+        fill(layers, RandomWeights(0), Backend("native" if native else "xla"))
+        norm, head_norms = None if centred is None else layers[-3], tuple(layers[-2:])
+        return Projection(tuple(layers[:-3]), norm, head_norms if 20 in outputs else (), **steps)
 
     x, call = 3 * normal(2, 50, 21) + 1, jax.jit(Projection.__call__)
     x[1, 48:] = 0
@@ -210,7 +222,7 @@ def test_blockwise_attention_reads_no_block_past_the_last_that_is_seen(live):
     mask[0, 1], mask[1, 0, :300] = False, False
     expected = np.asarray(jax.jit(xla_attention)(queries, keys, values, mask, bias))
     values[:, :, -(-live // 256) * 256 :] = np.nan  # Which even a weight of zero would not hide.
-    result = jax.jit(blockwise_attention)(queries, keys, values, mask, bias)
+    result = jax.jit(blockwise_attention)(queries, (keys, values), mask, bias)
     np.testing.assert_allclose(result, expected, atol=1e-5)
 
 
@@ -225,12 +237,13 @@ def test_a_querys_result_depends_neither_on_other_queries_nor_on_gaps_between_it
         np.testing.assert_array_equal(attend(queries[:, [n]], *moved, None), together[:, [n]])
 
 
-def test_store_drops_what_does_not_fit_and_quarantines_nan():
+@pytest.mark.parametrize("kernel", [native_store, block_store])
+def test_store_drops_what_does_not_fit_and_quarantines_nan(kernel):
     cached, new = tuple(normal(2, 2, 3, 8, 5, dtype=jnp.bfloat16)), normal(2, 2, 4, 3, 5)
     new[1, 0, 1, 0, 0] = np.inf
     arguments = (cached, tuple(new), np.array([1, 6], np.int32))
     ours, theirs = (
-        np.array(jax.jit(store)(*arguments), np.float32) for store in (native_store, xla_store)
+        np.array(jax.jit(store)(*arguments), np.float32) for store in (kernel, xla_store)
     )
     np.testing.assert_array_equal(ours, theirs)
     np.testing.assert_array_equal(ours[0, 1, :, :6], cached[0][1, :, :6].astype(np.float32))
@@ -238,7 +251,7 @@ def test_store_drops_what_does_not_fit_and_quarantines_nan():
     assert np.isfinite(ours[1]).all()
 
 
-@pytest.mark.parametrize("move", [native_move, xla_move])
+@pytest.mark.parametrize("move", [native_move, xla_move, block_move])
 def test_a_path_moves_to_the_front_of_the_block_and_spares_what_is_committed(move):
     cached = normal(2, 2, 3, 8, 5, dtype=jnp.bfloat16)
     path, count = np.array([[0, 2, 3, 0], [0, 1, 9, 0]]), np.array([3, 2])
@@ -254,10 +267,12 @@ def test_gradients_flow_through_a_whole_model_as_they_do_in_xla():
         return -jax.nn.log_softmax(logits)[..., 9].sum()
 
     native, plain = (
-        jax.jit(jax.grad(loss))(tiny("llama", "bfloat16", kernel)) for kernel in ("native", "xla")
+        weights_apart(jax.jit(jax.grad(loss))(tiny("llama", "bfloat16", kernel)))
+        for kernel in ("native", "xla")
     )
-    for ours, theirs in zip(jax.tree.leaves(native), jax.tree.leaves(plain), strict=True):
-        ours, theirs = np.asarray(ours, np.float32), np.asarray(theirs, np.float32)
+    assert native.keys() == plain.keys()
+    for path in native:
+        ours, theirs = np.asarray(native[path], np.float32), np.asarray(plain[path], np.float32)
         ours = unpack(ours, *theirs.shape) if ours.ndim == 4 else ours
         assert np.linalg.norm(theirs) > 0
         assert np.linalg.norm(ours - theirs) < 0.05 * np.linalg.norm(theirs)

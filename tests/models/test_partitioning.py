@@ -79,7 +79,7 @@ def test_weights_and_caches_are_split_as_megatron_does():
     prefill = jax.jit(lambda model, prompt: model.prefill(prompt, 4, (0, 1, -1)))
     prompt = Tokens.of([[3, 4, 5, 6], [7, 8]])
     sharded, alone = prefill(model, prompt), prefill(toys.tiny("llama"), prompt)
-    assert shard(sharded.cache.layers[0][0]) == (2, 1, 1, 8, 16)
+    assert shard(sharded.cache.layers[0].buffers[0]) == (2, 1, 1, 8, 16)
     np.testing.assert_allclose(sharded.hidden, alone.hidden, atol=1e-4)
     assert [ways(*pair) for pair in [(6, 4), (8, 16), (64, 16), (50257, 8), (9, 6)]] == [
         2,
@@ -101,9 +101,8 @@ def test_the_pure_layer_runs_under_the_users_own_mesh():
 
 @scaling
 @pytest.mark.parametrize("family", ["t5", "llama"])
-def test_the_unrolled_layers_of_a_gpu_mesh_run_and_lower_for_cuda(monkeypatch, family):
-    monkeypatch.setattr("specjax.models.Partitioning.stacks_layers", False)
-    model = load_model(f"random:{family}-tiny", "float32", partitioning=on_mesh("data=2,model=4"))
+def test_the_unrolled_layers_of_a_gpu_mesh_run_and_lower_for_cuda(family):
+    model = load_model(f"random:{family}-tiny", "float32", "xla", on_mesh("data=2,model=4"))
     prompts, drafter = [[3, 4], [5]], drafting(model.first_layers(1), 2)
     expected = toys.outputs(toys.decode(toys.tiny(family), None, prompts, 8))
     assert toys.outputs(toys.decode(model, drafter, prompts, 8)) == expected

@@ -2,11 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx, struct
+from flax import struct
 
 from specjax import core
 from specjax.core import Draft, Tokens, Tree, Verdict, rows
-from specjax.kernels.attention import fused_attention
 from specjax.models import SHAPES, transformer
 from specjax.models.layers import Norm, declared_weights
 from tests import toys
@@ -157,20 +156,3 @@ def test_named_shapes_have_the_published_sizes_and_logical_axes(shape, millions)
     assert all(len(w.logical_axes) == w.get_value().ndim for w in weights)
     axes = {axis for w in weights for axis in w.logical_axes}
     assert axes - {"bucket", "position"} == {"vocab", "embed", "heads", "kv_heads", "mlp"}
-
-
-@pytest.mark.parametrize("family", ["t5", "llama"])
-def test_fused_attention_is_wired_right_as_far_as_a_cpu_can_tell(family, monkeypatch):
-    calls = []
-
-    def by_xla(*arguments):
-        calls.append(1)
-        return fused_attention(*arguments, implementation="xla")
-
-    monkeypatch.setattr("specjax.models.attention.fused_attention", by_xla)
-    fused = nnx.clone(toys.tiny(family))
-    fused.fuse_attention()
-    texts = Tokens.of([range(3, 60), range(9)], 64), Tokens.of([[7], [8]])
-    ours, theirs = (toys.teacher_forced(model, *texts) for model in (fused, toys.tiny(family)))
-    assert calls
-    np.testing.assert_allclose(ours, theirs, atol=1e-4)

@@ -1,4 +1,4 @@
-"""The real TPU compiler, with no chip. Layers are stacked, so full depth costs no more than one."""
+"""The real TPU compiler, with no chip. Large layers are stacked, so depth costs little."""
 
 import importlib
 import json
@@ -11,15 +11,14 @@ import jax
 import pytest
 
 import specjax
-from specjax import Engine
 from specjax.checkpoints.fill import bytes_per_device
-from specjax.checkpoints.loading import declare_model
-from specjax.drafters import ChainDrafter
-from specjax.engine.meshes import make_mesh, partitionings
+from specjax.engine.meshes import make_mesh
+from specjax.engine.method import Method
 from specjax.engine.packing import Shape
 from specjax.models import SHAPES
 from specjax.planning import compiled
 from specjax.planning.hardware import Topology
+from specjax.planning.outlines import outline_engine
 
 pytestmark = pytest.mark.tpu_compiler
 full_size = pytest.mark.full_size
@@ -40,16 +39,15 @@ FREE = {"parameter", "get-tuple-element", "tuple", "bitcast", "while", "opt-barr
 )
 def test_the_loop_fits_and_moves_no_more_than_it_must(pair, topology, mesh, batch):
     devices, configs = Topology.parse(topology).devices(), [SHAPES[name] for name in pair]
-    layouts = partitionings(make_mesh(mesh, devices), configs, "bfloat16", "auto")
-    target, draft = (declare_model(c, "bfloat16", p) for c, p in zip(configs, layouts, strict=True))
-    engine = Engine(target, ChainDrafter.of(draft, K, target.vocab_size))
+    engine = outline_engine(configs, Method("draft", K), make_mesh(mesh, devices))
+    target, draft = engine.target, engine.drafter.predictor.model
     start, run, state = engine.programs.compile(Shape(batch, 512, 128))
     needed = bytes_per_device((target, draft)) + compiled.memory_beside_weights(start, run)
     assert needed < devices[0].device_memory_bytes_limit
 
     operations = compiled.round_operations(run)
     per_layer = 3 if target.is_encoder_decoder else 2
-    layers = configs[0].layers + (0 if layouts[1].replicated else K * configs[1].layers)
+    layers = configs[0].layers + (0 if draft.partitioning.replicated else K * configs[1].layers)
     megatron = per_layer * layers * (len(devices) > 1)
     counts = compiled.count_collectives(operations)
     print(f"{needed / 1e9:.1f} GB on each chip; in a round: {counts}")

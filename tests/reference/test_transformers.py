@@ -189,3 +189,20 @@ def test_tiny_models_saved_by_transformers(tmp_path, option):
     assert [r.tokens for r in engine.generate(prompts, max_new_tokens=140)] == [
         tokens for tokens, _ in expected
     ]
+
+
+def test_the_accelerator_benchmark_times_transformers_on_the_same_shapes():
+    import transformers
+
+    from scripts.accelerator.peer import transformers_config
+    from specjax.models import SHAPES
+
+    for name, kind in [("t5-xxl", "AutoModelForSeq2SeqLM"), ("llama-8b", "AutoModelForCausalLM")]:
+        config = transformers.AutoConfig.for_model(**transformers_config(SHAPES[name]))
+        with torch.device("meta"):
+            theirs = getattr(transformers, kind).from_config(config)
+        # transformers may tie a head that has its own weights; a step reads it all the same.
+        head = theirs.lm_head.weight
+        shared = head.numel() * (head is theirs.get_input_embeddings().weight)
+        ours = sum(leaf.size for leaf in jax.tree.leaves(SHAPES[name].build("bfloat16")))
+        assert theirs.num_parameters() + shared == ours

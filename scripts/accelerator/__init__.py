@@ -1,0 +1,1 @@
+"""The accelerator benchmark, a module for each part."""
