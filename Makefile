@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 OFFLINE := $(BIN)/python tests/offline.py
 IN_PARALLEL := --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-thorough test-slow test-scaling test-tpu-compiler test-full-size test-seqio test-installation lint install
+.PHONY: demo test test-thorough test-slow test-scaling test-cuda-compiler test-tpu-compiler test-full-size test-seqio test-installation lint install
 
 demo: install
 	$(BIN)/specjax generate --target google-t5/t5-large --draft google-t5/t5-small --trace \
@@ -23,6 +23,9 @@ test-slow: $(VENV)/.experiments
 
 test-scaling: $(VENV)/.gcs
 	$(OFFLINE) $(BIN)/pytest -q -m 'scaling and not full_size'
+
+test-cuda-compiler: $(VENV)/.cuda-compiler
+	$(BIN)/pytest -q -m cuda_compiler $(IN_PARALLEL)
 
 test-tpu-compiler: $(VENV)/.tpu
 	$(OFFLINE) $(BIN)/pytest -q -m 'tpu_compiler and not full_size'
@@ -44,7 +47,7 @@ lint: $(VENV)/.experiments
 
 install: $(VENV)/.installed
 
-$(VENV)/.experiments $(VENV)/.seqio: $(VENV)/.%: $(VENV)/.installed
+$(VENV)/.experiments $(VENV)/.seqio $(VENV)/.cuda-compiler: $(VENV)/.%: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
 	@touch $@
 

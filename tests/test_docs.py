@@ -13,14 +13,19 @@ import pytest
 from specjax.cli.main import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "tests/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "tests/README.md",
+    ROOT / "CHANGELOG.md",
+    *sorted(ROOT.glob("docs/*.md")),
+]
 SHRUNK = {
     r"google-t5/t5-large|gs://\S+/t5_base": "random:t5-tiny",
     r"google-t5/t5-(small|base)|gs://\S+/t5_small": "random:t5-tiny:1",
     r"--tokenizer gs://\S+": "",
     r"HuggingFaceTB/\S+": "random:llama-tiny",
     "--minutes 30": "--steps 2",
-    "v4:2x2x4|h100$": "h100:4 --no-compile",
+    "v4:2x2x4": "h100:4 --no-compile",
 }
 
 

@@ -1,5 +1,6 @@
 """From `--kernel`, and the devices at hand, to a backend."""
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -51,8 +52,8 @@ def wanted_backend(kernel: str, dtype: str, mesh: Mesh | None, configs: Sequence
         return default
     # Named on a CPU, these give an accelerator's own programs.
     stood_in_for = "tpu" if kernel == "pallas" else "gpu"
-    chosen: Any = (kernel, stood_in_for if default.on_cpu else default.platform)
-    return Backend(*chosen, on_cpu=default.on_cpu)
+    chosen: Any = {"name": kernel, "platform": stood_in_for if default.on_cpu else default.platform}
+    return dataclasses.replace(default, **chosen)
 
 
 def available(backend: Backend, kernel: str) -> Backend:

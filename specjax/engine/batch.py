@@ -3,12 +3,12 @@
 import collections
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from specjax.core import Finish, Log, Origin, State
+from specjax.core import Finish, Origin, State
 from specjax.core.sampling import Stages
 from specjax.engine.completion import Completion, FinishReason, split_into_rounds
 from specjax.engine.encoding import Row
@@ -29,7 +29,8 @@ _REASONS: dict[int, FinishReason] = {
 class Slot:
     row: Row
     stream: TextStream | None  # None without a tokenizer.
-    log: Log = dataclasses.field(default_factory=lambda: Log([], [], [], [], []))  # As lists.
+    # Its entries so far, by the fields of `Log`.
+    log: dict[str, list] = dataclasses.field(default_factory=lambda: collections.defaultdict(list))
     completion: Completion | None = None
 
 
@@ -117,7 +118,7 @@ class Batch:
 
 
 def stages_of(rows: Sequence[Row]) -> Stages:
-    return Stages.covering(Stages.wanted_by(row.settings) for row in rows)
+    return Stages.covering({Stages.wanted_by(row.settings) for row in rows})
 
 
 def rounds_per_call(rows: Sequence[Row]) -> int:
@@ -126,7 +127,7 @@ def rounds_per_call(rows: Sequence[Row]) -> int:
 
 def _read(slot: Slot, report: Report, place: int) -> int:
     """Gives the slot its new tokens, up to one that completes a stop string; and its `Finish`."""
-    finish, count, stream = report.finish[place], report.count[place], slot.stream
+    finish, count, stream = report.finish[place], report.added[place], slot.stream
     if stream is not None:
         with_text = report.log.token[place, : count - (finish == Finish.EOS)].tolist()
         for read, token in enumerate(with_text, 1):
@@ -136,24 +137,23 @@ def _read(slot: Slot, report: Report, place: int) -> int:
                 break
         if finish != Finish.RUNNING and not stream.stopped:
             stream.finish()
-    for name, entries in vars(slot.log).items():
-        entries += getattr(report.log, name)[place, :count].tolist()
+    for name, entries in vars(report.log).items():
+        slot.log[name] += entries[place, :count].tolist()
     return Finish.STOP if stream is not None and stream.stopped else finish
 
 
 def _complete(slot: Slot, finish: int) -> Completion:
-    entries: Any = slot.log
-    origins = [Origin(origin) for origin in entries.origin]
+    origins = [Origin(origin) for origin in slot.log["origin"]]
     return Completion(
         id=slot.row.id,
         text="" if slot.stream is None else slot.stream.text,
-        tokens=entries.token,
+        tokens=slot.log["token"],
         finish_reason=_REASONS[finish],
-        logprobs=entries.logprob,
+        logprobs=slot.log["logprob"],
         origins=origins,
         rejected_tokens=[
             token if origin == Origin.CORRECTED else None
-            for token, origin in zip(entries.rejected, origins, strict=True)
+            for token, origin in zip(slot.log["rejected"], origins, strict=True)
         ],
-        by_round=split_into_rounds(origins, entries.drafted),
+        by_round=split_into_rounds(origins, slot.log["drafted"]),
     )

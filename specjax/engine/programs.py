@@ -63,7 +63,7 @@ class Programs:
         self._blank = functools.cache(functools.partial(nothing_known, self.resumable))
         self.straight_line = is_straight_line(target)
         self.is_auto = isinstance(drafter, AutoDrafter) and is_coupled(verifier)
-        self.needs_costs = self.is_auto and self.drafter.costs is None
+        self.needs_costs = self.is_auto and getattr(drafter, "costs", None) is None
         self.can_start_late = self.is_auto and len(self.resumable) == 2
         self._options = _compiler_options(self.partitioning.mesh, (target, drafter))
 

@@ -1,6 +1,7 @@
 """What comes back from a call of the loop: one small array, so that the host fetches once."""
 
-from typing import NamedTuple, Self
+import dataclasses
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ _SCALARS = 3  # The columns before the log.
 
 class Report(NamedTuple):
     finish: np.ndarray  # [B], a Finish
-    count: np.ndarray  # [B], the tokens that the call added
+    added: np.ndarray  # [B], the tokens that the call has added
     steps: int  # The draft steps that the next call's rounds should take, where the host picks.
     log: Log  # [B, W]: each row starts with its new entries
 
@@ -31,6 +32,7 @@ class Report(NamedTuple):
     def fetched(cls, packed: jax.Array) -> Self:
         """Waits for the call to end."""
         array = np.array(packed)
-        finish, count, steps = array[:, :_SCALARS].T
-        log = Log(*np.split(array[:, _SCALARS:], len(Log.__dataclass_fields__), axis=1))
-        return cls(finish, count, int(steps[0]), log.replace(logprob=log.logprob.view(np.float32)))
+        finish, added, steps = array[:, :_SCALARS].T
+        columns: Any = np.split(array[:, _SCALARS:], len(dataclasses.fields(Log)), axis=1)
+        log = Log(*columns)
+        return cls(finish, added, int(steps[0]), log.replace(logprob=log.logprob.view(np.float32)))

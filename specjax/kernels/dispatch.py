@@ -57,14 +57,18 @@ def _fused(
     if backend.name == "cudnn":
         from specjax.kernels.cudnn_attention import cudnn_attention
 
-        return cudnn_attention(queries, *buffers, mask, bias, stand_in=backend.on_cpu)
+        return cudnn_attention(
+            queries, *keys_and_values(buffers), mask, bias, stand_in=backend.on_cpu
+        )
     if backend.platform == "gpu":
         from specjax.kernels.gpu_attention import gpu_attention
 
-        return gpu_attention(queries, *buffers, mask, bias, interpret=backend.on_cpu)
+        return gpu_attention(
+            queries, *keys_and_values(buffers), mask, bias, interpret=backend.on_cpu
+        )
     from specjax.kernels.tpu_attention import tpu_attention
 
-    return tpu_attention(queries, *buffers, mask, bias, layer, interpret=backend.on_cpu)
+    return tpu_attention(queries, buffers[0], mask, bias, layer, interpret=backend.on_cpu)
 
 
 @_fused.defjvp

@@ -33,7 +33,7 @@ def gpu_attention(
     """As `dispatch.attend`, for bfloat16 and heads whose size is a multiple of 64."""
     tiled = Tiled.of(queries, keys, mask, bias, QUERY_TILE, KEY_TILE)
     batch, groups, rows, size = tiled.queries.shape
-    swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+    swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
     staged = plgpu.SMEM((STAGES, KEY_TILE, size), keys.dtype, transforms=swizzled)
     with _interpreter() if interpret else contextlib.nullcontext():
         mixed = plgpu.kernel(

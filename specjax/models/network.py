@@ -18,11 +18,14 @@ class Network(nnx.Module):
 
     def lay_out(self, partitioning: Partitioning, backend: Backend, stacked: bool) -> None:
         """For one that has no values yet. On a mesh, each weight is given its sharding."""
+        if (partitioning, backend) == (self.partitioning, self.backend):
+            return  # It keeps the very structure that `config.build` gives.
         for name, blocks in list(vars(self).items()):
             if isinstance(blocks, Unrolled) and stacked:
                 setattr(self, name, Stacked.declared_like(blocks))
-        for node in (self, *sublayers(self)):
-            node.partitioning, node.backend = partitioning, backend
+        self.partitioning, self.backend = partitioning, backend
+        for sublayer in sublayers(self):
+            sublayer.partitioning, sublayer.backend = partitioning, backend
         for weight in declared_weights(self).values() if partitioning.mesh else ():
             sharding = partitioning.sharding(weight.logical_axes, weight.pieces)
             weight.set_value(weight.get_value().update(sharding=sharding))

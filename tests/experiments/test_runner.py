@@ -48,6 +48,16 @@ def test_every_preset_builds_and_pins_algorithm_1(name, preset):
         assert not study.simulated_alpha or study.target.startswith("random:")
 
 
+@pytest.mark.parametrize(
+    "name", [one for one in NAMES if one.startswith(("lev", "sweep", "distill"))]
+)
+def test_a_gpu_preset_is_for_one_card_and_trains_only_what_fits_it(name):
+    config = get(name, "gpu")
+    assert (config.topology, config.mesh, config.preset) == ("h100", "", "gpu")
+    assert plan(config)
+    assert {one.method for one in config.trainings.values()} <= {"distill"}
+
+
 def test_the_tpu_presets_have_the_papers_draft_lengths():
     for name, expected in [
         ("leviathan_ende", [7, 7, 7, 7, 5, 3]),

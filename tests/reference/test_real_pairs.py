@@ -12,11 +12,16 @@ import pytest
 from scipy import stats
 
 from specjax import Request, Settings, core, load
-from specjax.checkpoints import hub
+from specjax.checkpoints import hub, open_checkpoint
+from specjax.checkpoints.fill import fill
 from specjax.checkpoints.hub_tokenizer import HubTokenizer
+from specjax.checkpoints.loading import declare_model
 from specjax.core import loop
 from specjax.core.verifiers import block_chances
 from specjax.engine.samples import sample_prompts
+from specjax.kernels.backend import Backend
+from specjax.training.starts import with_layers
+from tests import toys
 
 pytestmark = pytest.mark.slow
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -120,3 +125,31 @@ def test_block_verification_gains_on_a_real_pair():
     block, token = 1 + np.concatenate(pairs, axis=1)
     print(f"tokens per round in {len(block)} rounds: {block.mean():.2f} against {token.mean():.2f}")
     assert stats.ttest_rel(block, token, alternative="greater").pvalue < 0.01
+
+
+def test_an_accelerators_programs_translate_on_a_cpu():
+    pair = ["--target", "google-t5/t5-small", "--draft", "google-t5/t5-small", "--k", "2"]
+    prompt = "translate English to German: The house is wonderful."
+    assert (
+        specjax("generate", *pair, "--kernel", "xla", prompt).stdout == "Das Haus ist wunderbar.\n"
+    )
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", SMOL])
+def test_fused_attention_gives_a_real_model_xlas_logits(name):
+    """Interpreted, in bfloat16, on the first three layers: a prompt, and then a block."""
+    checkpoint = open_checkpoint(name)
+    shallow = with_layers(checkpoint, range(3), range(2) if "t5" in name else ())
+    encode = checkpoint.open_tokenizer().encode
+    texts = core.Tokens.of([encode("translate English to German: It is late.")], 64)
+    block = core.Tokens.of([encode("Es ist spät, sehr spät.")[:5]])
+
+    def logits(backend):
+        config, read = shallow.open_weights()
+        fill(model := declare_model(config, "bfloat16", backend=backend), read, backend)
+        return np.asarray(jax.nn.log_softmax(toys.teacher_forced(model, texts, block)))
+
+    expected = logits(Backend("xla", "gpu"))
+    for backend in (Backend("pallas", "tpu"), Backend("pallas", "gpu"), Backend("cudnn", "gpu")):
+        divergence = (np.exp(expected) * (expected - logits(backend))).sum(-1)
+        assert divergence.max() < 2e-3, backend

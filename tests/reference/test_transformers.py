@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import specjax
+from scripts.accelerator.peer import transformers_config
 from specjax.core import Tokens
+from specjax.models import SHAPES
 from tests import toys
 from tests.toys import teacher_forced
 
@@ -192,11 +194,6 @@ def test_tiny_models_saved_by_transformers(tmp_path, option):
 
 
 def test_the_accelerator_benchmark_times_transformers_on_the_same_shapes():
-    import transformers
-
-    from scripts.accelerator.peer import transformers_config
-    from specjax.models import SHAPES
-
     for name, kind in [("t5-xxl", "AutoModelForSeq2SeqLM"), ("llama-8b", "AutoModelForCausalLM")]:
         config = transformers.AutoConfig.for_model(**transformers_config(SHAPES[name]))
         with torch.device("meta"):
