@@ -36,7 +36,7 @@ def join(cluster: str | None = None) -> None:
     """
     cluster = os.environ.get("SPECJAX_CLUSTER") if cluster is None else cluster
     if not cluster:
-        keep_libtpu_offline()
+        allow_for_absent_devices()
         return
     arguments = {} if cluster == "auto" else _parse(cluster)
     import jax
@@ -51,8 +51,14 @@ def join(cluster: str | None = None) -> None:
             raise InputError(f"cannot join the cluster {cluster!r}: {error}") from error
 
 
-def keep_libtpu_offline() -> None:
-    """Once installed, it asks a cloud metadata server about the TPU even where there is none."""
+def allow_for_absent_devices() -> None:
+    """Call it before JAX starts its backends, whose plugins may be installed only to compile.
+
+    libtpu asks a cloud metadata server about the TPU even where there is none. The CUDA plugin
+    prints a traceback, and gives up, if it lacks the libraries that only a card needs.
+    """
+    if not any(Path("/dev").glob("nvidia*")) and not Path("/dev/dxg").exists():
+        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     if not any(Path("/dev").glob("accel*")) and not any(Path("/dev/vfio").glob("[0-9]*")):
         for name, value in LIBTPU_OFFLINE.items():
             os.environ.setdefault(name, value)

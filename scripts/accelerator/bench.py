@@ -21,8 +21,6 @@ from specjax.engine.packing import pack
 from specjax.engine.refilling import insert, spread
 from specjax.engine.traced import MOST_ROUNDS
 
-TOP_P = {"temperature": 1.0, "top_p": 0.9}
-
 
 class SimulatedAuto(Simulated):
     """`k="auto"` chooses only under a coupled verifier, which gets a key for each place."""
@@ -100,7 +98,6 @@ def begin(engine: Engine, rows: list[Row]) -> tuple[Batch, float]:
     Side by side, 32 long prompts would not fit, and each batch size would compile a prefill.
     """
     programs, shape = engine.programs, engine.shape_of(rows)
-    engine.prices.prepare(shape)
     state, seconds = None, []
     for place, row in enumerate(rows):
         inputs, started = pack([row], shape._replace(batch=1)), time.perf_counter()
@@ -109,15 +106,14 @@ def begin(engine: Engine, rows: list[Row]) -> tuple[Batch, float]:
         state = state or spread(one, programs.outline(pack([], shape), shape.new_tokens))
         state = insert(state, one, place, programs.partitioning.place(inputs[1:]))
     assert state is not None
-    return Batch(programs, [Slot(row, None) for row in rows], engine.prices.added_to(state)), min(
-        seconds
-    )
+    slots = [Slot(row, None) for row in rows]
+    return Batch(programs, slots, engine.prices.added_to(state)), min(seconds)
 
 
-def time_decoding(engine: Engine, rows: list[Row]) -> Timed:
+def time_decoding(engine: Engine, rows: list[Row], rounds_per_call: int) -> Timed:
     batch, prefill = begin(engine, rows)
     started = time.perf_counter()
-    done = batch.finish(MOST_ROUNDS)
+    done = batch.finish(rounds_per_call)
     milliseconds = 1e3 * (time.perf_counter() - started)
     tokens, rounds = sum(len(one.tokens) for one in done), [one.rounds for one in done]
     return Timed(
@@ -130,7 +126,10 @@ def time_decoding(engine: Engine, rows: list[Row]) -> Timed:
     )
 
 
-def typical_decoding(engine: Engine, rows: list[Row]) -> Timed:
-    """The median of three, after one that compiles."""
-    timings = [time_decoding(engine, rows) for _ in range(4)][1:]
+def typical_decoding(engine: Engine, rows: list[Row], rounds_per_call: int = MOST_ROUNDS) -> Timed:
+    """The median of three, once all is compiled and `auto` has learnt from one more."""
+    begin(engine, rows)[0].warm_up(rows)
+    if engine.programs.needs_costs:
+        engine.prices.prepare(engine.shape_of(rows), spare=begin(engine, rows)[0].state)
+    timings = [time_decoding(engine, rows, rounds_per_call) for _ in range(4)][1:]
     return sorted(timings, key=lambda one: one.ms_per_token)[1]

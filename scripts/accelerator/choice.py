@@ -9,7 +9,6 @@ import os
 from typing import Any
 
 from scripts.accelerator.output import in_a_process, show
-from specjax import InputError
 
 AGREEMENT = 0.05  # Of a fused attention's output with XLA's, whose values are about 1.
 
@@ -17,6 +16,7 @@ AGREEMENT = 0.05  # Of a fused attention's output with XLA's, whose values are a
 @dataclasses.dataclass(frozen=True)
 class Way:
     xla_flag: str = ""
+    variables: dict[str, str] = dataclasses.field(default_factory=dict)
     load: dict[str, Any] = dataclasses.field(default_factory=dict)
     few_products: int | None = None  # In place of `attention.FEW_PRODUCTS`.
     same_tokens: bool = False  # Its kernels are the default's, so it must give the very tokens.
@@ -29,6 +29,10 @@ WAYS = {
         "the loop in a graph": Way(GRAPHS + "+WHILE", same_tokens=True),
         "no graph": Way(GRAPHS, same_tokens=True),
     },
+    "dispatch": {  # Timed with one round in each call, as when streaming.
+        "by the caller": Way(),
+        "ahead": Way(variables={"PJRT_GPU_ENABLE_ASYNC_DISPATCH": "1"}, same_tokens=True),
+    },
     "collectives": {
         "between graphs": Way(),
         "in the graph": Way(GRAPHS + "+COLLECTIVES", same_tokens=True),
@@ -37,7 +41,7 @@ WAYS = {
     "matmul": {"autotuned": Way(), "cuBLAS": Way("--xla_gpu_enable_triton_gemm=false")},
     "small-attention": {
         "by size": Way(),
-        "always matmuls": Way(few_products=0),
+        "matmuls for two queries or more": Way(few_products=0),
         "always sums": Way(few_products=2**26),
     },
     "int8-draft": {"bfloat16": Way(), "int8": Way(load={"draft_quantize": "int8"})},
@@ -50,9 +54,10 @@ def run(options: argparse.Namespace) -> int:
         return _one_way(options, ways[options.way])
     # This process stays off the device, so that each way has all of its memory.
     default: dict[str, Any] = {}
+    wrong = False
     for index, (name, way) in enumerate(ways.items()):
         flags = {"XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} {way.xla_flag}"}
-        status, results = in_a_process([*options.argv, f"--way={name}"], flags)
+        status, results = in_a_process([*options.argv, f"--way={name}"], flags | way.variables)
         own = results[-1] if results and not status else {}
         if index == 0 and not (default := own):
             return status or 1
@@ -62,11 +67,14 @@ def run(options: argparse.Namespace) -> int:
         if own and way.same_tokens:
             verdict["same_tokens"] = own["tokens_digest"] == default["tokens_digest"]
         show(choice=options.choice, way=name, **verdict)
-    return 0
+        # Status 2 says that the way does not apply to this device or pair.
+        wrong |= status == 1 or verdict.get("same_tokens") is False
+    return int(wrong)
 
 
 def _one_way(options: argparse.Namespace, way: Way) -> int:
     from scripts.accelerator import bench
+    from specjax.engine.traced import MOST_ROUNDS
     from specjax.kernels import attention
 
     if way.few_products is not None:
@@ -76,11 +84,13 @@ def _one_way(options: argparse.Namespace, way: Way) -> int:
     if (backend := vars(engine.target)["backend"]).is_fused:
         show(way=options.way, largest_difference_from_xla=(difference := _from_xla(backend)))
         if not difference < AGREEMENT:
-            raise InputError(f"{backend.name} attention does not agree with XLA's")
+            return 1
     rows = bench.requests(
         options.batch[0], options.prompt_tokens, max_new_tokens=options.new_tokens
     )
-    show(way=options.way, **vars(bench.typical_decoding(engine, engine.encode(rows))))
+    rounds_per_call = 1 if options.choice == "dispatch" else MOST_ROUNDS
+    timed = bench.typical_decoding(engine, engine.encode(rows), rounds_per_call)
+    show(way=options.way, **vars(timed))
     return 0
 
 

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import functools
 import tempfile
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -36,7 +37,11 @@ def run(options: argparse.Namespace) -> int:
         ]
         passed = []
         for check, family in checks:
-            result = check(argparse.Namespace(**vars(options) | {"only": family}))
+            try:
+                result = check(argparse.Namespace(**vars(options) | {"only": family}))
+            except Exception as error:  # Time on a device is scarce, so the others still run.
+                traceback.print_exc()
+                result = {"passed": False, "fault": f"{type(error).__name__}: {error}"[:300]}
             show(check=check.__name__, family=family, **result)
             passed.append(result["passed"])
     return 0 if all(passed) else 1
@@ -56,11 +61,8 @@ def sampled_law(options: argparse.Namespace) -> Result:
     def chain(target: Any) -> Any:
         return method_for("draft", 3).drafter(target, None, target.first_layers(1))
 
-    try:
-        contract = testing.Contract(chain, family=options.only, kernel=_in_float32(options))
-        contract.samples_follow_the_target()
-    except testing.BrokenContractError as error:
-        return {"passed": False, "fault": str(error)}
+    contract = testing.Contract(chain, family=options.only, kernel=_in_float32(options))
+    contract.samples_follow_the_target()
     return {"passed": True, "samples": 2 * testing.SAMPLES}
 
 

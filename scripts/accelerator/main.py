@@ -9,7 +9,7 @@ and a speed-up is what a real pair with that rate would get. Each result is a li
   choice    something that only a card can settle, each way in a process of its own
   list      prints the command for every part
 
-With no part, it runs `exact`, and `speed` at batch 1 for each family. The status is 1 if a check
+With no part, it runs `exact`, and greedy `speed` for each family. The status is 1 if a check
 failed, and 3 if the time ran out; compiled programs are kept, so a second try gets further.
 """
 
@@ -25,8 +25,16 @@ from pathlib import Path
 from scripts.accelerator.output import in_a_process, time_limit
 
 FAMILIES, T5_DRAFTS = ("t5", "llama"), ("small", "base", "large")
-PROMPTS, BATCHES = (64, 2000), (1, 8, 32)
-CHOICES = ("graphs", "attention", "matmul", "small-attention", "int8-draft", "collectives")
+PROMPTS, BATCHES, SAMPLINGS = (64, 2000), (1, 8, 32), ("greedy", "top-p")
+CHOICES = (
+    "graphs",
+    "dispatch",
+    "attention",
+    "matmul",
+    "small-attention",
+    "int8-draft",
+    "collectives",
+)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -39,6 +47,7 @@ def parser() -> argparse.ArgumentParser:
     add("--draft", choices=T5_DRAFTS, default="small", help="for T5")
     add("--prompt-tokens", type=int, default=PROMPTS[0])
     add("--batch", type=int, action="append", help="repeatable; by default 1")
+    add("--sampling", choices=SAMPLINGS, action="append", help="by default both")
     add("--choice", choices=CHOICES, default=CHOICES[0])
     add("--way", help=argparse.SUPPRESS)
     add("--alpha", type=float, default=0.75)
@@ -52,18 +61,44 @@ def parser() -> argparse.ArgumentParser:
     return parser
 
 
-def every_part() -> Iterator[str]:
+def every_part(options: argparse.Namespace) -> Iterator[str]:
     """The ones that matter most come first."""
-    yield "exact"
-    pairs = ["--only t5", "--only llama", *(f"--only t5 --draft {size}" for size in T5_DRAFTS[1:])]
-    yield from (f"{part} {pair}" for part in ("speed", "peer") for pair in pairs[:2])
-    yield from (f"choice --choice {choice}" for choice in CHOICES[:-1])
-    yield "choice --choice attention --only llama --prompt-tokens 2000 --batch 8"
-    cells = itertools.product(pairs, PROMPTS, BATCHES)
-    for pair, prompt, batch in cells:
-        if pair not in pairs[:2] or (prompt, batch) != (PROMPTS[0], 1):
-            yield f"speed {pair} --prompt-tokens {prompt} --batch {batch}"
-    yield from (f"peer {pair} --prompt-tokens 2000 --batch 8" for pair in pairs[:2])
+    families = [options.only] if options.only else FAMILIES
+    pairs = [f"--only {family}" for family in families]
+    larger_drafts = [f"--only t5 --draft {size}" for size in T5_DRAFTS[1:] if "t5" in families]
+    cells = [
+        f"speed {pair} --prompt-tokens {prompt} --batch {batch} --sampling {sampling}"
+        for prompt, batch, sampling, pair in itertools.product(
+            PROMPTS, BATCHES, SAMPLINGS, pairs + larger_drafts
+        )
+    ]
+    yield f"exact {pairs[0]}" if options.only else "exact"
+    yield from cells[: len(pairs)]
+    yield from (f"peer {pair}" for pair in pairs if not options.mesh)
+    for choice in CHOICES:
+        if choice != "collectives" or options.mesh:
+            # Only over a long text do its ways differ.
+            longer = " --prompt-tokens 2000" * (choice == "small-attention")
+            yield f"choice {pairs[0]} --choice {choice}{longer}"
+    yield f"choice {pairs[-1]} --choice attention --prompt-tokens 2000 --batch 8"
+    yield from cells[len(pairs) :]
+    yield from (f"peer {pair} --prompt-tokens 2000 --batch 8" for pair in pairs if not options.mesh)
+
+
+def _list(options: argparse.Namespace) -> None:
+    shared = ("alpha", "k", "new_tokens", "kernel", "mesh", "peer_python", "minutes")
+    changed = {
+        name: value
+        for name in shared
+        if (value := vars(options)[name]) != parser().get_default(name)
+    }
+    rest = [f"--{name.replace('_', '-')}={value}" for name, value in changed.items()]
+    for part in every_part(options):
+        print(
+            shlex.join(
+                ["scripts/bench_accelerator", *part.split(), *rest, *["--tiny"] * options.tiny]
+            )
+        )
 
 
 def main(argv: Sequence[str]) -> int:
@@ -72,15 +107,17 @@ def main(argv: Sequence[str]) -> int:
     if min(options.prompt_tokens, options.new_tokens, options.minutes, *options.batch) <= 0:
         arguments.error("--prompt-tokens, --new-tokens, --batch and --minutes must be above 0")
     if options.part == "list":
-        rest = shlex.join(word for word in argv if word != "list")
-        for part in [*every_part(), *["choice --choice collectives"] * bool(options.mesh)]:
-            print(f"scripts/bench_accelerator {part} {rest}".strip())
+        _list(options)
         return 0
     os.environ.setdefault("SPECJAX_CACHE_DIR", str(Path(__file__).parents[2] / ".cache"))
     if options.part is None:
         families = [options.only] if options.only else FAMILIES
-        parts = [["exact"], *(["speed", f"--only={family}"] for family in families)]
-        return max(in_a_process([*part, *argv])[0] for part in parts)
+        parts = [
+            ["exact"],
+            *(["speed", f"--only={family}", "--sampling=greedy"] for family in families),
+        ]
+        statuses = [in_a_process([*part, *argv])[0] for part in parts]
+        return min(filter(None, statuses), default=0)  # A failed check outranks the time limit.
 
     from specjax import InputError
 

@@ -14,6 +14,8 @@ WORKER = str(Path(__file__).with_name("transformers_step.py"))
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.mesh:
+        raise specjax.InputError("peer times one device on each side; leave out --mesh")
     name, batch = bench.pair_of(options)[0], options.batch[0]
     job = {
         "config": transformers_config(SHAPES[name.removeprefix("random:")]),

@@ -16,6 +16,7 @@ from specjax.engine.loading import method_for
 from specjax.planning.roofline import Roofline
 
 TOP_KERNELS = 12
+SAMPLINGS: dict[str, dict] = {"greedy": {}, "top-p": {"temperature": 1.0, "top_p": 0.9}}
 
 
 def run(options: argparse.Namespace) -> int:
@@ -31,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
         )
         fixed = bench.load_pair(options)
         for batch in options.batch:
-            for settings in ({}, bench.TOP_P):
+            for settings in (SAMPLINGS[name] for name in options.sampling or SAMPLINGS):
                 try:
                     _compare(options, fixed.replace(batch_size=batch), settings, bandwidth)
                 except InputError as error:  # It does not fit in memory.

@@ -48,11 +48,9 @@ def fill(
     """Reads every weight into `model`. `int8` applies to those that are multiplied by."""
     unread = {id(weight): (path, weight) for path, weight in declared_weights(model).items()}
     multiplied = {id(node.weight) for _, node in nnx.iter_graph(model) if isinstance(node, Linear)}
-    # Joined and large weights come first: their temporary copies then find memory still empty.
-    for sublayer in sublayers(model) if backend.straight_line else ():
-        _read_joined(sublayer, read, unread, int8)
     arena = Arena()
-    for path, weight in sorted(unread.values(), key=lambda item: -weight_bytes(item[1])):
+
+    def read_into(path: str, weight: nnx.Param) -> None:
         declared, to_int8 = weight.get_value(), int8 and id(weight) in multiplied
         if backend.is_native and declared.dtype == jnp.bfloat16:
             axes = (*weight.logical_axes, None, None)
@@ -63,16 +61,21 @@ def fill(
             array = _on_devices(read, path, weight)
             weight.set_value(jax.block_until_ready(quantized(array) if to_int8 else array))
 
+    # Joined and large weights come first: their temporary copies then find memory still empty.
+    joining = sublayers(model) if backend.straight_line else []
+    for sublayer in sorted(joining, key=lambda one: -weight_bytes(one.to_join())):
+        _join(sublayer, lambda weight: read_into(*unread.pop(id(weight))))
+    for path, weight in sorted(unread.values(), key=lambda item: -weight_bytes(item[1])):
+        read_into(path, weight)
 
-def _read_joined(sublayer: Sublayer, read: ReadWeight, unread: dict, int8: bool) -> None:
+
+def _join(sublayer: Sublayer, read_into: Callable[[nnx.Param], None]) -> None:
+    """The parts are freed on leaving."""
     for layer in sublayer.to_join().values():
         for weight in declared_weights(layer).values():
-            weight.set_value(_on_devices(read, *unread.pop(id(weight))))
+            read_into(weight)
     sublayer.join()
-    if sublayer.joined is not None:
-        weight = sublayer.joined.linear.weight
-        array = weight.get_value()
-        weight.set_value(jax.block_until_ready(quantized(array) if int8 else array))
+    jax.block_until_ready(sublayer.joined)
 
 
 def _on_devices(read: ReadWeight, path: str, weight: nnx.Param) -> jax.Array:

@@ -25,29 +25,28 @@ _FUSED_ON_GPUS = {
 }
 
 
-def check_kernel(kernel: str) -> None:
-    if kernel not in KERNELS:
-        raise InputError(f"kernel must be one of {', '.join(KERNELS)}, not {kernel!r}")
-
-
 def default_backend(mesh: Mesh | None) -> Backend:
     """Plain XLA, for the mesh's devices or else JAX's default one."""
-    platform = _device(mesh).platform
-    return Backend("xla", platform, on_cpu=platform == "cpu")
+    return _plain_xla(_device(mesh))
 
 
 def wanted_backend(kernel: str, dtype: str, mesh: Mesh | None, configs: Sequence = ()) -> Backend:
     """It builds nothing, so a refusal comes at once. `configs` are the models' that are to run."""
-    check_kernel(kernel)
-    default = default_backend(mesh)
-    if kernel in ("auto", "native") and dtype == "bfloat16" and default.on_cpu and mesh is None:
+    return backend_for(_device(mesh), kernel, dtype, configs, on_mesh=mesh is not None)
+
+
+def backend_for(device: Any, kernel: str, dtype: str, configs: Sequence, on_mesh: bool) -> Backend:
+    if kernel not in KERNELS:
+        raise InputError(f"kernel must be one of {', '.join(KERNELS)}, not {kernel!r}")
+    default = _plain_xla(device)
+    if kernel in ("auto", "native") and dtype == "bfloat16" and default.on_cpu and not on_mesh:
         return NATIVE
     if kernel == "native":
         raise InputError(
             "the native kernel is for bfloat16 on a CPU, with no mesh; use kernel 'auto' or 'xla'"
         )
     if kernel == "cudnn" or (kernel == "pallas" and default.platform == "gpu"):
-        _require_fit(kernel, dtype, _device(mesh), configs)
+        _require_fit(kernel, dtype, device, configs)
     if kernel == "auto":
         return default
     # Named on a CPU, these give an accelerator's own programs.
@@ -73,6 +72,10 @@ def choose_backend(kernel: str, dtype: str, mesh: Mesh | None) -> Backend:
     return available(wanted_backend(kernel, dtype, mesh), kernel)
 
 
+def _plain_xla(device: Any) -> Backend:
+    return Backend("xla", device.platform, on_cpu=device.platform == "cpu")
+
+
 def _device(mesh: Mesh | None) -> Any:
     return jax.local_devices()[0] if mesh is None else mesh.devices.flat[0]
 
@@ -85,7 +88,7 @@ def _require_fit(kernel: str, dtype: str, device: Any, configs: Sequence) -> Non
         and int(float(getattr(device, "compute_capability", 0))) in generations
     ):
         raise InputError(
-            f"{kernel} attention on a GPU needs bfloat16 and an NVIDIA card {described}, and this "
+            f"{kernel} attention needs bfloat16 and an NVIDIA card {described}, and this "
             f"is {dtype} on {device.device_kind}; use kernel 'auto' or 'xla'"
         )
     for config in (one.target if isinstance(one, HeadsConfig) else one for one in configs):

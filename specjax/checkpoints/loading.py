@@ -82,7 +82,7 @@ def load_models(
     `quantize` has for each "none", "int8", or "auto", which is int8 with the native kernel.
     """
     check_dtype(dtype, checkpoints)
-    cluster.keep_libtpu_offline()
+    cluster.allow_for_absent_devices()
     layouts = partitionings or [UNSPLIT] * len(checkpoints)
     mesh = layouts[0].mesh
     wanted = wanted_backend(kernel, dtype, mesh, [one.config for one in checkpoints])

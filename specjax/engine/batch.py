@@ -67,7 +67,7 @@ class Batch:
         return not self.running
 
     def warm_up(self, rows: Sequence[Row]) -> None:
-        """On a batch of filler: compiles every program that those rows may need."""
+        """Compiles every program that those rows may need. The batch is of no use afterwards."""
         for variant in self._programs.variants(stages_of(rows), len(self.slots)):
             self.state, _ = jax.block_until_ready(self._programs.run(self.state, variant, 1))
 
@@ -85,11 +85,11 @@ class Batch:
     ) -> dict[int, Slot]:
         """Gives the slots that have ended now, by their places.
 
-        With `look_ahead`, an accelerator is given its next call before this one's tokens are read,
+        With `look_ahead`, an accelerator may get its next call before this one's tokens are read,
         so it does not wait for the host. That call takes no round if this one met its condition.
         """
         fewest = len(self.running) if until_one_ends else 1
-        while len(self._under_way) <= (look_ahead and self._programs.straight_line):
+        while len(self._under_way) <= (look_ahead and self._programs.can_look_ahead):
             self._dispatch(max_rounds, fewest)
         call = self._under_way.popleft()
         report, ended = Report.fetched(call.report), {}

@@ -39,8 +39,11 @@ class Prices:
         self._programs = programs
         self._costs: dict[int, np.ndarray] = {}
 
-    def prepare(self, shape: Shape, anew: bool = False) -> None:
-        """Call it before there is a state of this shape, since measuring needs room for one."""
+    def prepare(self, shape: Shape, anew: bool = False, spare: State | None = None) -> None:
+        """Call it before there is a state of this shape, since measuring needs room for one.
+
+        A straight-line round can be timed on a `spare` one, whose rows are running. It is spent.
+        """
         if not self._programs.needs_costs or (shape.batch in self._costs and not anew):
             return
         programs = self._programs
@@ -50,7 +53,7 @@ class Prices:
         costs = None if anew else cluster.on_leader(lambda: self._read(file))
         if costs is None:
             logger.info("Timing rounds for k auto (once for this machine and batch size)")
-            measured = self._measure(shape)
+            measured = self._measure(shape, spare)
             costs = cluster.on_leader(lambda: _saved(file, measured))
         self._costs[shape.batch] = np.array(costs, np.float32)
 
@@ -81,13 +84,13 @@ class Prices:
                 return costs.tolist()
         return None
 
-    def _measure(self, shape: Shape) -> list[list[float]]:
+    def _measure(self, shape: Shape, spare: State | None) -> list[list[float]]:
         """Seconds for a round with 0 to N drafted tokens: if one row runs, and if all do.
 
         They come from the very programs that decode.
         """
         if self._programs.straight_line:
-            return [self._straight_line_costs(shape)] * 2
+            return [self._straight_line_costs(spare or self._fresh_state(shape, shape.batch))] * 2
         by_rows = {count: self._branching_costs(shape, count) for count in sorted({1, shape.batch})}
         return [by_rows[1], by_rows[shape.batch]]
 
@@ -95,10 +98,10 @@ class Prices:
         row = Row("", [0], Settings(max_new_tokens=shape.new_tokens), ())
         return self._programs.start(*pack([row] * running, shape), max_new_tokens=shape.new_tokens)
 
-    def _straight_line_costs(self, shape: Shape) -> list[float]:
+    def _straight_line_costs(self, state: State) -> list[float]:
         """The verifying pass never changes, so each draft step adds the same time."""
-        programs, state = self._programs, self._fresh_state(shape, shape.batch)
-        fewest, *_, most = programs.variants(Stages(), shape.batch)
+        programs = self._programs
+        fewest, *_, most = programs.variants(Stages(), len(state.finish))
 
         def seconds(variant: Variant) -> float:
             nonlocal state

@@ -43,7 +43,7 @@ def make_mesh(mesh: str | Mesh | None, devices: Sequence[Any] | None = None) -> 
     """By default one device, which on a CPU needs no mesh."""
     if isinstance(mesh, Mesh):
         return mesh
-    cluster.keep_libtpu_offline()
+    cluster.allow_for_absent_devices()
     devices = jax.devices() if devices is None else devices
     virtual = " (on a CPU, JAX_NUM_CPU_DEVICES=8 makes virtual ones)"
     shape = parse_mesh(mesh or "model=1", len(devices), virtual * (devices[0].platform == "cpu"))

@@ -1,13 +1,14 @@
 """The compiled programs of a target and drafter: reading prompts, and running rounds."""
 
 import functools
+import os
 from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from jax.stages import Compiled, Lowered
 
 from specjax.core import (
@@ -28,6 +29,7 @@ from specjax.engine.resuming import Known, nothing_known, resumable
 from specjax.engine.room import require_room_for_state, require_room_to_run
 from specjax.engine.traced import Variant, partitioning_of
 from specjax.kernels import is_quantized
+from specjax.kernels.backend import CPU_XLA
 
 EVERY_STAGE = Stages(True, True, True, True)
 
@@ -36,10 +38,20 @@ def _is_network(node: object) -> bool:
     return isinstance(node, nnx.Module)
 
 
-def _compiler_options(mesh: Mesh | None, models: object) -> tuple:
+def _compiler_options(target: Model, drafter: Drafter | None) -> tuple:
     """cuBLAS takes no int8 weight, so XLA would write out a bfloat16 copy for it in every pass."""
-    on_gpus = mesh is not None and mesh.devices.flat[0].platform == "gpu"
-    return (("xla_gpu_cublas_fallback", False),) if on_gpus and is_quantized(models) else ()
+    at_risk = _on_gpu(target) and is_quantized((target, drafter))
+    return (("xla_gpu_cublas_fallback", False),) if at_risk else ()
+
+
+def _calls_return_at_once(target: Model) -> bool:
+    """On a GPU the calling thread drives the loop, unless XLA is told to use one of its own."""
+    return not _on_gpu(target) or os.environ.get("PJRT_GPU_ENABLE_ASYNC_DISPATCH") == "1"
+
+
+def _on_gpu(target: Model) -> bool:
+    backend = getattr(target, "backend", CPU_XLA)
+    return backend.platform == "gpu" and not backend.on_cpu
 
 
 class Programs:
@@ -65,7 +77,8 @@ class Programs:
         self.is_auto = isinstance(drafter, AutoDrafter) and is_coupled(verifier)
         self.needs_costs = self.is_auto and getattr(drafter, "costs", None) is None
         self.can_start_late = self.is_auto and len(self.resumable) == 2
-        self._options = _compiler_options(self.partitioning.mesh, (target, drafter))
+        self.can_look_ahead = self.straight_line and _calls_return_at_once(target)
+        self._options = _compiler_options(target, drafter)
 
     @property
     def models(self) -> tuple[Model, Any]:

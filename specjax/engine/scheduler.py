@@ -77,14 +77,14 @@ class Scheduler:
             self._unreported += filter(None, batch.slots)
 
         while True:
-            refilling = self._still_suits(shape)
             for place in batch.free:
-                if refilling := refilling and self._next_fits(shape):
-                    self._admit(batch, place, shape)
+                if not self._next_may_join(shape):
+                    break
+                self._admit(batch, place, shape)
             if batch.done:
                 return
             rounds = 1 if self._streaming else rounds_per_call(batch.running)
-            until_one_ends = refilling and self._next_fits(shape)
+            until_one_ends = self._next_may_join(shape)
             self._keep(batch, batch.advance(rounds, until_one_ends, look_ahead=True))
             yield from self._report()
 
@@ -165,6 +165,10 @@ class Scheduler:
         # A batch of one needs no room for later rows. A mesh still fills each of its groups.
         count = engine.programs.partitioning.row_groups if engine.batch_size == 1 else None
         return engine.shape_of(list(itertools.islice(self._waiting, count)))
+
+    def _next_may_join(self, shape: Shape) -> bool:
+        """Asked for each row, so that its batch's shape never depends on when places came free."""
+        return self._next_fits(shape) and self._still_suits(shape)
 
     def _still_suits(self, shape: Shape) -> bool:
         """Buffers that are far too long for the rows to come are worth a new start."""

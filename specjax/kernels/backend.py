@@ -24,7 +24,7 @@ class Backend:
 
     @property
     def straight_line(self) -> bool:
-        """Whether a round is compiled with no loop and no branch on data."""
+        """Whether a round takes every draft step, and has no branch on data."""
         return self.platform != "cpu"
 
     @property

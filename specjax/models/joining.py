@@ -29,7 +29,7 @@ class Joined(nnx.Module):
         for name, from_end in _OUTPUT_AXES.items():
             if (first := getattr(self.linear, name)) is not None:
                 arrays = [getattr(layer, name).get_value() for layer in layers.values()]
-                whole = _interleaved(arrays, arrays[0].ndim - from_end, shards)
+                whole = _joined(arrays, arrays[0].ndim - from_end, shards)
                 setattr(self.linear, name, nnx.Param(whole, logical_axes=first.logical_axes))
 
     def __call__(self, x: jax.Array, scale: jax.Array | None = None) -> list[jax.Array]:
@@ -95,10 +95,15 @@ def weights_apart(network: nnx.Module) -> dict[str, Any]:
 
 def _shards(layer: Linear) -> int:
     """Into how many parts the mesh splits its outputs."""
-    weight = layer.weight.get_value()
+    weight = jax.tree.leaves(layer.weight.get_value())[0]
     if weight.sharding is None:
         return 1
     return layer.outputs // weight.sharding.shard_shape(weight.shape)[-2]
+
+
+def _joined(weights: Sequence[Any], axis: int, shards: int) -> Any:
+    """An int8 weight's values and scales both have their outputs on `axis`."""
+    return jax.tree.map(lambda *arrays: _interleaved(arrays, axis, shards), *weights)
 
 
 def _interleaved(arrays: Sequence[Any], axis: int, shards: int) -> Any:

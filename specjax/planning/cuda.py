@@ -4,6 +4,8 @@ import dataclasses
 import importlib.util
 from typing import Any
 
+from specjax.errors import InputError
+
 EXTRA = "cuda-compiler"
 
 
@@ -69,4 +71,10 @@ def described_devices(card: Card, memory_bytes: float, bandwidth: float, count: 
         f"gpu_device_info {{ {info} }}"
     )
     options = {"target_config": config, "topology": f"1x1x{count}"}
-    return topologies.get_topology_desc("", "cuda", **options).devices
+    try:
+        return topologies.get_topology_desc("", "cuda", **options).devices
+    except RuntimeError as error:  # As when JAX has started, and its plugin found no cuDNN.
+        raise InputError(
+            f"the CUDA compiler is unavailable ({error}); set JAX_PLATFORMS=cpu, or plan without "
+            "compiling"
+        ) from error

@@ -40,10 +40,14 @@ def estimate(
 ) -> Estimates:
     """`kernels` are the compiler's counts for a draft step and for the verifying pass."""
 
+    plain_kernels, planned = kernels[1], math.ceil(batch_size / data)
+    if plain_kernels:  # Only the planned round was compiled, so a plain step is scaled from it.
+        plain_kernels *= rooflines[0].kernels(planned) / rooflines[0].kernels(planned * (k + 1))
+
     def costs(batch: int, k: int) -> tuple[float, float, float]:
         """Seconds for a plain step, a draft step and the verifying pass."""
         target, rows = rooflines[0], math.ceil(batch / data)
-        step = target.seconds(topology, rows, 1, keys)
+        step = target.seconds(topology, rows, 1, keys, plain_kernels)
         draft = rooflines[-1].seconds(topology, rows, 1, keys, kernels[0])
         return step, draft, target.seconds(topology, rows, k + 1, keys, kernels[1]) if k else step
 

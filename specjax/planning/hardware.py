@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 import re
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -80,6 +81,16 @@ class Topology:
     def on_one_host(self) -> int:
         return 4 if self.chip.dimensions == 3 else 8
 
+    @property
+    def device(self) -> Any:
+        """Enough of one to choose kernels for, with no compiler."""
+        if self.is_tpu:
+            return types.SimpleNamespace(platform="tpu", device_kind=f"TPU {self.name}")
+        card = cuda.CARDS[self.name]
+        return types.SimpleNamespace(
+            platform="gpu", device_kind=card.name, compute_capability=card.capability[0]
+        )
+
     def capacity(self, devices: Sequence[Any] = ()) -> int:
         """The bytes that a program may use on each device; a described TPU knows better."""
         if not self.is_tpu:
@@ -101,13 +112,13 @@ class Topology:
 
     def devices(self) -> list[Any]:
         """Descriptions that the compiler accepts. Nothing can run on them."""
+        cluster.allow_for_absent_devices()
         if not self.is_tpu:
             if not cuda.has_compiler():
                 require("jax_cuda13_plugin", cuda.EXTRA)
             card, chip = cuda.CARDS[self.name], self.chip
             return cuda.described_devices(card, chip.memory_bytes, chip.bandwidth, self.size)
         require("libtpu", "tpu")
-        cluster.keep_libtpu_offline()
         os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # Or it locks out other processes.
         import jax
         from jax.experimental import topologies

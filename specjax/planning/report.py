@@ -1,5 +1,6 @@
 """`plan`: memory and collectives from the compiler, and times from the roofline model."""
 
+import concurrent.futures
 import dataclasses
 import logging
 import math
@@ -12,7 +13,7 @@ import jax
 from specjax import defaults
 from specjax.checkpoints import open_checkpoint
 from specjax.checkpoints.fill import bytes_per_device
-from specjax.checkpoints.kernel_choice import check_kernel
+from specjax.checkpoints.kernel_choice import backend_for
 from specjax.checkpoints.loading import check_dtype
 from specjax.core import Verifier
 from specjax.core.sampling import Stages
@@ -34,7 +35,7 @@ from specjax.models.partitioning import ways
 from specjax.planning import compiled, cuda
 from specjax.planning.estimates import Estimates, estimate
 from specjax.planning.hardware import Topology
-from specjax.planning.launches import compile_round
+from specjax.planning.launches import Round, compile_round
 from specjax.planning.outlines import outline_engine
 from specjax.planning.published import measured_for
 from specjax.planning.roofline import Roofline
@@ -96,7 +97,6 @@ def plan(
     check_whole("batch_size", batch_size, 1, MAX_BATCH_SIZE)
     if not 0 <= alpha <= 1:
         raise InputError(f"alpha must be from 0 to 1, not {alpha}")
-    check_kernel(kernel)
     hardware = Topology.parse(topology)
     data, model = hardware.mesh_shape(mesh or f"model={hardware.size}")
     names = [target] if draft is None or draft == "none" or k == 0 else [target, draft]
@@ -105,6 +105,7 @@ def plan(
         raise InputError(f"plan estimates whole models, and {heads[0]} holds trained heads")
     check_dtype(dtype, checkpoints)
     configs = [c.config for c in checkpoints]
+    backend_for(hardware.device, kernel, dtype, configs, on_mesh=True)  # Or refuses the kernel.
     context = configs[0].context_length
     check_whole("prompt_tokens", prompt_tokens, 1, context)
     room = room_for_output(context, isinstance(configs[0], T5Config), prompt_tokens)
@@ -181,20 +182,13 @@ def _warn_of_limits(hardware: Topology, devices: int, configs: Sequence[Config])
 
 def _compile(estimated: Plan, engine: Engine, shape: Shape, hardware: Topology) -> Plan:
     logger.info("Compiling for %s", estimated.topology)
-    started, counts = time.perf_counter(), dict[str, Any]()
+    started, programs = time.perf_counter(), engine.programs
     try:
-        start, state = engine.programs.compile_start(shape)
-        loop = engine.programs.lower_run(state, Stages())
-        if hardware.is_tpu:
-            run = loop.compile()
-        else:
-            run, launched = compile_round(loop)
-            counts["host_waits_per_round"] = launched.host_waits
-            counts["kernels_per_verify"] = launched.kernels(drafting=False)
-            if estimated.k:
-                counts["kernels_per_draft_step"] = -(
-                    -launched.kernels(drafting=True) // estimated.k
-                )
+        loop = programs.lower_run(programs.described_state(shape), Stages())
+        with concurrent.futures.ThreadPoolExecutor(1) as beside:
+            prefill = beside.submit(programs.compile_start, shape)
+            run, launched = (loop.compile(), None) if hardware.is_tpu else compile_round(loop)
+        start, _ = prefill.result()
     except jax.errors.JaxRuntimeError as error:
         if not compiled.is_out_of_memory(error):
             raise
@@ -210,8 +204,16 @@ def _compile(estimated: Plan, engine: Engine, shape: Shape, hardware: Topology) 
         collectives_per_round=sum(collectives.values()),
         collectives=collectives,
         compile_s=time.perf_counter() - started,
-        **counts,
+        **({} if launched is None else _counts(launched, estimated.k)),
     )
+
+
+def _counts(launched: Round, k: int) -> dict[str, Any]:
+    return {
+        "host_waits_per_round": launched.host_waits,
+        "kernels_per_draft_step": math.ceil(launched.kernels(drafting=True) / k) if k else None,
+        "kernels_per_verify": launched.kernels(drafting=False),
+    }
 
 
 def _from_shapes(

@@ -14,8 +14,9 @@ from specjax.models.layers import declared_weights
 from specjax.models.partitioning import RULES, ways
 from specjax.planning.hardware import LAUNCH_SECONDS, Topology
 
-# With one token, XLA fuses each of T5's attentions into one kernel, and so needs no more.
-LAYER_KERNELS, CROSS_KERNELS, OTHER_KERNELS = 16, 6, 20
+# In a layer, for one token and for several: XLA fuses more around a matrix times a vector.
+T5_KERNELS, DECODER_KERNELS = (16, 20), (16, 16)
+OTHER_KERNELS = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,8 +53,8 @@ class Roofline:
 
     def kernels(self, tokens: int) -> int:
         """About what the CUDA compiler makes of a pass with so many tokens in all."""
-        cross = isinstance(self.config, T5Config) and tokens > 1
-        return self.config.layers * (LAYER_KERNELS + CROSS_KERNELS * cross) + OTHER_KERNELS
+        for_one, for_several = T5_KERNELS if isinstance(self.config, T5Config) else DECODER_KERNELS
+        return self.config.layers * (for_one if tokens == 1 else for_several) + OTHER_KERNELS
 
     def seconds(
         self, topology: Topology, rows: int, tokens: int, keys: int, kernels: float | None = None

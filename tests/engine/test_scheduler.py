@@ -7,6 +7,7 @@ import pytest
 from specjax import Engine, Request, Settings, load_model
 from specjax.checkpoints import ByteTokenizer
 from specjax.engine.programs import Programs
+from specjax.engine.scheduler import Scheduler
 from tests import toys
 
 
@@ -101,3 +102,20 @@ def test_a_batch_of_one_on_a_mesh_has_room_for_each_row_that_fills_it():
         Request([6] * 70, Settings(max_new_tokens=130)),
     ]
     assert [len(one.tokens) for one in Engine(model, batch_size=1).complete(requests)] == [3, 130]
+
+
+def test_the_shape_that_a_row_gets_does_not_depend_on_when_places_come_free(monkeypatch):
+    """An accelerator rounds by the shape, and timings decide in which round a row ends."""
+    admitted, admit = [], Scheduler._admit
+    monkeypatch.setattr(
+        Scheduler, "_admit", lambda *given: admitted.append(given[3].prompt) or admit(*given)
+    )
+    engine, seen = toy_engine(batch_size=2).replace(drafter=None), []
+    for limits in ([3, 3, 3, 3, 3], [3, 5, 4, 3, 3]):  # The first two end together, or apart.
+        admitted.clear()
+        prompts = [[n] * 600 for n in range(3)] + [[1], [2]]
+        engine.generate(
+            [Request(p, Settings(max_new_tokens=n)) for p, n in zip(prompts, limits, strict=True)]
+        )
+        seen.append(list(admitted))
+    assert seen == [[1024], [1024]]

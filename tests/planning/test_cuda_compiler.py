@@ -165,3 +165,25 @@ def test_plan_needs_no_variables_from_the_user():
     assert plan["estimates"]["draft_step_ms"] == pytest.approx(launches_ms, rel=0.05)
     assert plan["kernels_per_verify"] > plan["kernels_per_draft_step"] > 20
     assert "Traceback" not in done.stderr
+
+
+def test_nor_does_python_and_the_compiler_does_not_disturb_a_cpu():
+    script = (
+        "import specjax; specjax.load_model('random:t5-tiny', 'float32');"
+        "plan = specjax.plan('random:gpt2-tiny', topology='a100-80gb', prompt_tokens=8);"
+        "print(plan.estimates.step_ms / plan.kernels_per_verify)"
+    )
+    clean = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_"))}
+    done = subprocess.run([sys.executable, "-c", script], env=clean, capture_output=True, text=True)
+    assert "Traceback" not in done.stderr
+    assert float(done.stdout) == pytest.approx(0.002, rel=0.05)
+
+
+def test_the_runner_compiles_a_training_and_its_study_for_a_gpu():
+    pytest.importorskip("ml_collections")
+    from configs.distill_humaneval import get_config
+    from experiments.fit import check_fit
+
+    config = get_config("tiny")
+    config.topology, config.studies.llama.scored = "h100", 0
+    assert [(line["Fits"], round(line["Of"])) for line in check_fit(config)] == [(True, 64)] * 2

@@ -68,9 +68,9 @@ def test_the_list_has_every_cell_and_every_choice(capsys):
     lines = capsys.readouterr().out.splitlines()
     parts = [main.parser().parse_args(shlex.split(line)[1:]) for line in lines]
     cells = {
-        (one.only, one.draft, one.prompt_tokens, *(one.batch or [1]))
+        (one.only, one.draft, one.prompt_tokens, *one.batch, *one.sampling)
         for one in parts
         if one.part == "speed"
     }
-    assert len(cells) == 4 * 2 * 3
+    assert len(cells) == 4 * 2 * 3 * 2
     assert {one.choice for one in parts if one.part == "choice"} == set(choice.WAYS)
