@@ -37,6 +37,14 @@ def _quick_tests_are_offline(request, monkeypatch):
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
+@pytest.fixture(autouse=True)
+def _programs_do_not_pile_up():
+    """Each compiled kernel is mapped by itself, and Linux allows a process 65,530 mappings."""
+    yield
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+
+
 @pytest.fixture(scope="session")
 def library():
     """The native library. Only a missing compiler skips: a failed build is a failure."""
