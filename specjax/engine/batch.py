@@ -70,6 +70,8 @@ class Batch:
         """Compiles every program that those rows may need. The batch is of no use afterwards."""
         for variant in self._programs.variants(stages_of(rows), len(self.slots)):
             self.state, _ = jax.block_until_ready(self._programs.run(self.state, variant, 1))
+        if any(row.settings.stop for row in rows):
+            self._programs.stop(self.state, np.zeros(len(self.slots), bool))
 
     def finish(self, rounds_per_call: int) -> list[Completion]:
         while not self.done:
