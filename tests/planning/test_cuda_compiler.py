@@ -91,7 +91,7 @@ def draft_cache(state):
 @pytest.mark.parametrize(
     ("case", "bounds"),
     [
-        (Case(T5, k=5, layers=2, prompt=64), (38, 63)),
+        (Case(T5, k=5, layers=2, prompt=64), (35, 57)),
         (Case(LLAMA, k="auto", layers=2, prompt=4096), (41, 63)),
         (Case(LLAMA, k="auto", stages=TOP_P), (50, 76)),
         (Case(T5, stages=TOP_P), (51, 78)),
@@ -99,7 +99,7 @@ def draft_cache(state):
         (Case(T5, gpus=4), (25, 47)),
         (Case(LLAMA, int8=True), (26, 44)),
         (Case(T5, tree=4, kernel="pallas"), (41, 65)),
-        (Case(LLAMA, gpus=4, kernel="pallas"), (29, 44)),
+        (Case(LLAMA, gpus=4, kernel="pallas"), (30, 43)),
     ],
     ids=["t5", "llama", "top-p", "t5-top-p", "tree", "mesh", "int8", "pallas", "pallas-mesh"],
 )
