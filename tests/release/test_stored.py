@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import specjax
 from specjax import Engine
 from tests.release import stored
 
@@ -23,6 +24,18 @@ def expected(request, tmp_path, monkeypatch):
 def test_saved_models_and_trained_drafts_decode_as_they_did(expected, method):
     assert stored.decoded(method) == expected[method]
     assert stored.train(stored.TRAINED[method], method, method=method).steps == 8
+
+
+@pytest.mark.usefixtures("expected")
+@pytest.mark.parametrize(("method", "tree"), [("medusa", 0), ("eagle", 4)])
+def test_trained_heads_draft_alike_in_an_accelerators_programs(method, tree):
+    def decoded(kernel):
+        options = {"k": 2, "tree": tree, "dtype": "float32", "kernel": kernel, "batch_size": 2}
+        engine = specjax.load(stored.TRAINED[method], method, **options)
+        done = engine.generate([[1, 2, 3], [2], [3, 1]], max_new_tokens=12, end_tokens=())
+        return [(one.tokens, one.by_round) for one in done]
+
+    assert decoded("xla") == decoded("auto")
 
 
 def test_an_unfinished_training_goes_on_from_its_checkpoint_and_cache(
