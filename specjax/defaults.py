@@ -3,6 +3,7 @@
 # Draft lengths, and a tree's size and depth, when K is fixed and none is given.
 K = 3
 LOOKUP_K = 10
+SUFFIX_K = 16
 TREE_DEPTH = 4
 RECYCLE_TREE = 11
 RECYCLE_DEPTH = 6
@@ -15,6 +16,7 @@ AUTO_K, NATIVE_AUTO_K = 4, 8
 # Under k auto, the most tokens that one round verifies, over all rows of a batch.
 AUTO_PLACES, CPU_AUTO_PLACES = 256, 24
 BATCH_SIZE = 8
+SERVER_BATCH_SIZE = 16
 SWEEP_BATCH_SIZE = 25
 PREFIX_CACHE_MB = 1024
 MAX_NEW_TOKENS = 128

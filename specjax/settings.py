@@ -26,6 +26,8 @@ from specjax.options.fields import (
 Ids = Sequence[int]
 MAX_BIASED_TOKENS = 300
 MAX_TOP_LOGPROBS = 20
+# With these the host takes part in every round, so measurements and training do not take them.
+GUIDING = ("structured_outputs", "predicted_output")
 
 
 def _is_logit_bias(bias: object) -> bool:
@@ -113,6 +115,15 @@ class Settings(Options):
     )
     continue_final_message: bool = option(
         False, SWITCH, "Go on with the assistant's last message, and do not start a new one."
+    )
+    # It is kept as JSON text.
+    structured_outputs: str | Mapping[str, Any] | None = option(
+        None,
+        kinds.STRUCTURE,
+        "Allow only text that fits a JSON schema (json), a regex, a choice of texts or a grammar.",
+    )
+    predicted_output: str | None = option(
+        None, kinds.TEXT, "A text that the output is likely to resemble, as a source of drafts."
     )
     keep_special_tokens: bool = option(
         False, SWITCH, "Show special tokens in the text, apart from the end token."

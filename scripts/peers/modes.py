@@ -8,12 +8,12 @@ import os
 import socket
 import subprocess
 import time
-import urllib.request
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from scripts.peers.workshop import LLAMA_CPP, Workshop, downloaded
+from scripts.serving.client import call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,20 +80,22 @@ class Peers:
             start = functools.partial(self._worker, "ctranslate2", dtype=dtype, converted=converted)
             yield Mode("ctranslate2", dtype, "plain", start)
 
-    def _llama_cpp(self) -> Iterator[Mode]:
-        # Its draft is in int8, as ours is.
+    def llama_methods(self) -> dict[str, list[str]]:
+        """Returns the flags of each way to run llama.cpp. Its draft is in int8, as ours is."""
         draft = f"--spec-type draft-simple --spec-draft-threads {self.threads}".split()
         draft += ["--model-draft", str(self.workshop.gguf(self.draft, "q8_0"))]
         ngram = ["--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "6"]
-        methods = {
+        return {
             "plain": [],
             "draft K = 3": [*draft, "--spec-draft-n-max", "3"],
             "draft K = 5": [*draft, "--spec-draft-n-max", "5"],
             "draft K up to 8": [*draft, "--spec-draft-n-max", "8", "--spec-draft-p-min", "0.5"],
             "n-gram": ["--spec-type", "ngram-simple", *ngram],
         }
+
+    def _llama_cpp(self) -> Iterator[Mode]:
         for dtype in ("bf16", "f16", "q8_0", "q4_0", "q4_k_m"):
-            for method, flags in methods.items():
+            for method, flags in self.llama_methods().items():
                 yield Mode(
                     "llama.cpp", dtype, method, functools.partial(self._server, dtype, flags)
                 )
@@ -116,34 +118,35 @@ class Peers:
 
     @contextlib.contextmanager
     def _server(self, dtype: str, flags: list[str]) -> Iterator[Ask]:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-        def call(path: str, body: Any = None) -> Any:
-            data = None if body is None else json.dumps(body).encode()
-            with direct.open(f"http://127.0.0.1:{port}/{path}", data) as response:
-                return json.load(response)
-
         def ask(prompt: list[int], limit: int) -> Answer:
             greedy = {"temperature": 0, "top_k": 1, "cache_prompt": False, "return_tokens": True}
             started = time.perf_counter()
-            result = call("completion", {"prompt": prompt, "n_predict": limit, **greedy})
-            return Answer(time.perf_counter() - started, result["tokens"], LLAMA_CPP)
+            with call(
+                f"{url}/completion", {"prompt": prompt, "n_predict": limit, **greedy}
+            ) as reply:
+                tokens = json.load(reply)["tokens"]
+            return Answer(time.perf_counter() - started, tokens, LLAMA_CPP)
 
-        model = self.workshop.gguf(self.target, dtype)
+        alone = ["--ctx-size", "4096", "--parallel", "1", "--cache-ram", "0"]
+        with self.llama_server(dtype, [*flags, *alone]) as url:
+            yield ask
+
+    @contextlib.contextmanager
+    def llama_server(self, dtype: str, flags: list[str]) -> Iterator[str]:
+        """Yields the address of llama.cpp's server, once it has loaded the target."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        model, url = self.workshop.gguf(self.target, dtype), f"http://127.0.0.1:{port}"
         command = [self.workshop.llama_program("llama-server"), "--model", model, *flags]
         command += f"--host 127.0.0.1 --port {port} --threads {self.threads}".split()
-        command += ["--ctx-size", "4096", "--parallel", "1", "--cache-ram", "0"]
         with self._process(command) as server:
             while True:
                 if server.poll() is not None:
                     raise SystemExit(f"llama.cpp ended early; see {self._log}")
-                with contextlib.suppress(OSError):  # Until it has loaded the model.
-                    call("health")
+                with contextlib.suppress(OSError), call(f"{url}/health"):
                     break
                 time.sleep(0.2)
-            yield ask
+            yield url
 
     @property
     def _log(self) -> Path:

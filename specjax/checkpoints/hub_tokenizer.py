@@ -9,6 +9,7 @@ import datetime
 import functools
 import hashlib
 import importlib.metadata
+import inspect
 import os
 import re
 import weakref
@@ -67,11 +68,19 @@ class HubTokenizer:
     def end_token(self) -> int | None:
         return self._transformers.eos_token_id
 
+    def describe(self) -> dict[str, Any]:
+        """Returns the names of its main special tokens, and its chat template."""
+        names = ("eos_token", "bos_token", "pad_token", "chat_template")
+        return {name: getattr(self._transformers, name) for name in names}
+
     def encode_chat(self, chat: Chat) -> list[int]:
         if not self._transformers.chat_template:
             raise InputError(
                 "this tokenizer has no chat template; give a plain prompt, without chat or system"
             )
+        arguments = inspect.signature(self._transformers.apply_chat_template).parameters
+        if taken := chat.variables.keys() & arguments.keys() - {"documents"}:
+            raise InputError(f"chat_template_kwargs: {min(taken)} is no variable of the template")
         require_whole(chat, functools.partial(self._apply_template, tokenize=False))
         return self._apply_template(chat, return_dict=False, tokenizer_kwargs={"verbose": False})
 

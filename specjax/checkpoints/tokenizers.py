@@ -1,5 +1,6 @@
 """The tokenizer protocol, its simpler implementations, and comparisons of vocabularies."""
 
+import functools
 import itertools
 import json
 import os
@@ -23,6 +24,9 @@ _NO_FIRST_SPACE = b"\x1a\x02\x18\x00"
 
 class Tokenizer(Protocol):
     """Converts text to token ids and back."""
+
+    def __hash__(self) -> int:
+        """Tables of its tokens are cached by it. An ordinary object's hash will do."""
 
     @property
     def end_token(self) -> int | None:
@@ -217,3 +221,30 @@ def token_texts(tokenizer: Tokenizer, vocab_size: int) -> dict[int, str | bytes]
             readable = text and "\ufffd" not in text
             texts[index] = text if readable else name.encode()
     return texts
+
+
+@functools.lru_cache(maxsize=4)
+def token_bytes(tokenizer: Tokenizer, vocab_size: int) -> dict[int, bytes]:
+    """Returns the bytes that each id adds to a text. A special token adds none, and is left out."""
+    # Byte-level BPE writes each byte as a character: itself if it is visible, else from 256 on.
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = enumerate(sorted({*range(256)} - {*visible}), 256)
+    byte_of = {chr(byte): byte for byte in visible} | {chr(at): byte for at, byte in others}
+    found, anchor = dict[int, bytes](), tokenizer.encode("a")
+    for index, text in token_texts(tokenizer, vocab_size).items():
+        if isinstance(text, str):
+            found[index] = text.encode()
+        elif tokenizer.decode([*anchor, index]) != tokenizer.decode(anchor):
+            if fallback := re.fullmatch(r"<0x(\w\w)>", name := text.decode()):
+                found[index] = bytes.fromhex(fallback[1])
+            else:
+                is_bytes = all(letter in byte_of for letter in name)
+                found[index] = bytes(map(byte_of.__getitem__, name)) if is_bytes else text
+    return found
+
+
+def drops_first_space(tokenizer: Tokenizer) -> bool:
+    """Returns whether decoding removes a space from the first token, as SentencePiece does."""
+    ids, special = tokenizer.encode("a"), {*tokenizer.special_tokens().values()}
+    ids = [token for token in ids if token not in special]
+    return tokenizer.decode(ids * 2) == "a a" and tokenizer.decode(ids) == "a"

@@ -11,7 +11,7 @@ from specjax import cluster, defaults
 from specjax.cli import options, terminal
 from specjax.options.fields import OptionSet
 from specjax.options.loading import LoadOptions
-from specjax.settings import Settings
+from specjax.settings import GUIDING, Settings
 
 if TYPE_CHECKING:
     from specjax.measure import BenchReport
@@ -36,7 +36,9 @@ def bench(
     loading: Annotated[
         LoadOptions, OptionSet(LoadOptions, without=["prefix_cache_mb"], batch_size=1)
     ],
-    settings: Annotated[Settings, OptionSet(Settings, max_new_tokens=defaults.TIMED_TOKENS)],
+    settings: Annotated[
+        Settings, OptionSet(Settings, without=GUIDING, max_new_tokens=defaults.TIMED_TOKENS)
+    ],
     repeats: Annotated[int, options.whole(help="How many times to decode the prompts.")] = 1,
     report: Annotated[
         str | None,

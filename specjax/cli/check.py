@@ -8,7 +8,7 @@ from specjax import defaults
 from specjax.cli import options, terminal
 from specjax.options.fields import OptionSet
 from specjax.options.loading import LoadOptions
-from specjax.settings import Settings
+from specjax.settings import GUIDING, Settings
 
 if TYPE_CHECKING:
     from specjax.measure import CheckReport
@@ -18,7 +18,7 @@ def check(
     pair: options.Pair,
     source: options.PromptOptions,
     loading: Annotated[LoadOptions, OptionSet(LoadOptions, without=["prefix_cache_mb"])],
-    settings: Annotated[Settings, OptionSet(Settings, max_new_tokens=32)],
+    settings: Annotated[Settings, OptionSet(Settings, without=GUIDING, max_new_tokens=32)],
     sampled_tokens: Annotated[
         int, options.whole(help="How many tokens to sample. More of them reveal a smaller bias.")
     ] = defaults.CHECK_SAMPLED_TOKENS,

@@ -66,6 +66,20 @@ def if_cut_short(callback: Callable[[], None]) -> Iterator[None]:
         _pending.clear()
 
 
+@contextlib.contextmanager
+def leaving_signals() -> Iterator[None]:
+    """Leaves Ctrl-C and SIGTERM to a block that has handlers of its own, and may take its time."""
+    wakeup = signal.set_wakeup_fd(-1)
+    # uvicorn raises the signal again once it has dealt with it.
+    before = {one: signal.signal(one, lambda *_: None) for one in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for one, handler in before.items():
+            signal.signal(one, handler)
+        signal.set_wakeup_fd(wakeup)
+
+
 def _call_pending() -> None:
     with contextlib.suppress(IndexError):  # If two threads come here, only one gets the callback.
         _pending.pop()()

@@ -15,6 +15,7 @@ from specjax.cli.hosts import joining_cluster
 from specjax.cli.options import expand_option_groups
 from specjax.cli.plan import plan
 from specjax.cli.run import run
+from specjax.cli.serve import serve
 from specjax.cli.sweep import sweep
 from specjax.cli.terminal import showing_notes
 from specjax.cli.train import train
@@ -28,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, bench, check, tune, sweep, plan, train):
+for command in (generate, serve, bench, check, tune, sweep, plan, train):
     app.command()(expand_option_groups(command))
 app.command(context_settings={"ignore_unknown_options": True})(run)  # They override its config.
 

@@ -31,8 +31,8 @@ Draft = Annotated[
     str,
     Option(
         metavar="SPEC",
-        help="none, a smaller model, a trained folder, lookup, recycle, self, skip[:LAYERS], "
-        "lookup+MODEL or package.module:factory.",
+        help="none, a smaller model, a trained folder, lookup, suffix, recycle, self, "
+        "skip[:LAYERS], lookup+MODEL or package.module:factory.",
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

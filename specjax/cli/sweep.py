@@ -9,12 +9,12 @@ from specjax.cli import options, terminal
 from specjax.errors import InputError
 from specjax.options.fields import OptionSet
 from specjax.options.loading import SWEEP, LoadOptions
-from specjax.settings import Settings
+from specjax.settings import GUIDING, Settings
 
 if TYPE_CHECKING:
     from specjax.experiments.results import Summary
 
-_SETTINGS = OptionSet(Settings, without=["temperature"])
+_SETTINGS = OptionSet(Settings, without=["temperature", *GUIDING])
 
 
 def sweep(

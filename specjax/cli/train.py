@@ -9,7 +9,7 @@ from specjax.cli import options, terminal
 from specjax.options.fields import OptionSet
 from specjax.options.loading import LoadOptions
 from specjax.options.training import TrainingOptions
-from specjax.settings import Settings
+from specjax.settings import GUIDING, Settings
 
 _LOADING = OptionSet(
     LoadOptions,
@@ -24,7 +24,7 @@ def train(
     ],
     output: Annotated[str, Option(metavar="DIR", help="A new folder, or one to resume.")],
     recipe: Annotated[TrainingOptions, OptionSet(TrainingOptions)],
-    settings: Annotated[Settings, OptionSet(Settings)],
+    settings: Annotated[Settings, OptionSet(Settings, without=GUIDING)],
     loading: Annotated[LoadOptions, _LOADING],
     draft: Annotated[
         str | None, Option(metavar="NAME", help="The model, or trained heads, to start from.")

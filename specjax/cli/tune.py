@@ -11,7 +11,7 @@ from specjax import defaults
 from specjax.cli import options, terminal
 from specjax.options.fields import OptionSet
 from specjax.options.loading import TUNE, LoadOptions
-from specjax.settings import Settings
+from specjax.settings import GUIDING, Settings
 
 if TYPE_CHECKING:
     from specjax.measure import TuneReport
@@ -21,7 +21,9 @@ def tune(
     target: options.Target,
     source: options.PromptOptions,
     loading: Annotated[LoadOptions, TUNE],
-    settings: Annotated[Settings, OptionSet(Settings, max_new_tokens=defaults.TIMED_TOKENS)],
+    settings: Annotated[
+        Settings, OptionSet(Settings, without=GUIDING, max_new_tokens=defaults.TIMED_TOKENS)
+    ],
     draft: Annotated[
         list[str] | None, Option(metavar="SPEC", help="A draft to try. Repeatable.")
     ] = None,

@@ -36,12 +36,13 @@ def step(
         draft, state = propose(target, drafter, state, coupled)
     if coupled and drafter_traits(drafter).often_empty and not is_straight_line(target):
         return _plain_if_empty(target, drafter, state, draft, verifier)
-    return _after_drafting(target, drafter, state, draft, verifier)
+    return after_drafting(target, drafter, state, draft, verifier)
 
 
-def _after_drafting(
+def after_drafting(
     target: Model, drafter: Drafter | None, state: State, draft: Draft, verifier: Verifier
 ) -> State:
+    """The rest of `step`, given the result of `propose`."""
     straight_line = is_straight_line(target)
     with jax.named_scope("score"):
         nodes = nodes_of(state, draft)
@@ -268,10 +269,10 @@ def _plain_if_empty(
     """
 
     def wide(state: State) -> State:
-        return _after_drafting(target, drafter, state, draft, verifier)
+        return after_drafting(target, drafter, state, draft, verifier)
 
     def plain(state: State) -> State:
-        return _after_drafting(target, drafter, state, propose(target, None, state)[0], verifier)
+        return after_drafting(target, drafter, state, propose(target, None, state)[0], verifier)
 
     return lax.cond((state.running & (draft.length > 0)).any(), wide, plain, state)
 

@@ -134,6 +134,9 @@ class Draft(struct.PyTreeNode):
             skipping does. Otherwise it is None.
         token_probs: [B, N], the `soft_distribution` of the draft at each token. It is only for the
             log, and is wanted only if `turn.sampling.details` is set. The default is `probs`.
+        allowed: [B, N + 1, W] uint32, or None. A grammar allows token t after a node if bit t % 32
+            of its word t // 32 is set. The engine sets it, and the next field.
+        hinted: [B] bool, or None: the rows whose draft is the host's, and not the drafter's.
     """
 
     tokens: jax.Array
@@ -142,12 +145,36 @@ class Draft(struct.PyTreeNode):
     tree: Tree | None = None
     cache: Any = None
     token_probs: jax.Array | None = None
+    allowed: jax.Array | None = None
+    hinted: jax.Array | None = None
 
     def with_probs(self, vocab_size: int) -> Self:
         """Returns the draft with one-hot `probs` [B, N, V] if it had none."""
         if self.probs is not None:
             return self
         return self.replace(probs=jax.nn.one_hot(self.tokens, vocab_size, dtype=jnp.float32))
+
+    def replaced_by(self, chain: "Draft", chosen: jax.Array, vocab_size: int) -> Self:
+        """Returns the draft with a chain in the `chosen` [B] rows, as wide as the wider."""
+        size = max(self.tokens.shape[1], chain.tokens.shape[1])
+
+        def either(of_chain: jax.Array, own: jax.Array) -> jax.Array:
+            def padded(array: jax.Array) -> jax.Array:
+                return jnp.pad(array, [(0, 0), (0, size - array.shape[1]), (0, 0)][: array.ndim])
+
+            return jax.vmap(jnp.where)(chosen, padded(of_chain), padded(own))
+
+        shown, tree = self.token_probs, self.tree
+        if tree is not None:
+            depth = max(tree.max_depth, chain.tokens.shape[1])
+            tree = Tree.from_parents(either(chain.parents, self.parents), depth)
+        return self.replace(
+            tokens=either(chain.tokens, self.tokens),
+            probs=either(*(one.with_probs(vocab_size).probs for one in (chain, self))),
+            length=jnp.where(chosen, chain.length, self.length),
+            tree=tree,
+            token_probs=None if shown is None else either(jnp.ones(chain.tokens.shape), shown),
+        )
 
     def paths(self, first_node: jax.Array | int, count: int) -> jax.Array:
         """Returns flags [B, count, N] for the tokens on the path to each of `count` nodes."""

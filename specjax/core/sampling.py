@@ -1,9 +1,9 @@
 """From logits to the distribution that a row samples from, and draws from it.
 
-The order is token rules, the bias, penalties, temperature, top-k, top-p, min-p. A greedy row's
-distribution is one-hot at the lowest index among its largest logits, and a filter keeps all tokens
-that tie at its edge. Every setting is an array. A stage that no row asks for is skipped: at run
-time, or, if the program is compiled for given `Stages`, by leaving it out.
+The order is token rules, the bias, penalties, a grammar, temperature, top-k, top-p, min-p. A greedy
+row's distribution is one-hot at the lowest index among its largest logits, and a filter keeps all
+tokens that tie at its edge. Every setting is an array. A stage that no row asks for is skipped: at
+run time, or, if the program is compiled for given `Stages`, by leaving it out.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -213,8 +213,17 @@ def penalise(
 ) -> jax.Array:
     """Applies the rules, bias and penalties to logits [B, M, V], at the nodes from `first_node` on.
 
-    Counts come from the history itself, so a rejected token can never linger in them.
+    Counts come from the history itself, so a rejected token can never linger in them. A draft's
+    `allowed` comes last. Where the rules would leave it no token, they give way.
     """
+    if draft is not None and draft.allowed is not None:
+        words = lax.dynamic_slice_in_dim(draft.allowed, first_node, logits.shape[1], axis=1)
+        bits = words[..., None] >> jnp.arange(32, dtype=jnp.uint32) & 1
+        allowed = bits.reshape(*words.shape[:2], -1)[..., : logits.shape[-1]] > 0
+        ruled = penalise(logits, sampling, history, draft.replace(allowed=None), first_node)
+        if sampling.rules is not None:
+            ruled = jnp.where((allowed & (ruled > -jnp.inf)).any(-1)[..., None], ruled, logits)
+        return jnp.where(allowed, ruled, -jnp.inf)
     if sampling.rules is not None:
         logits = sampling.rules.applied_to(logits, history, draft, first_node)
     repetition = sampling.repetition_penalty[:, None, None]

@@ -5,7 +5,7 @@ reads them through the functions here.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -42,6 +42,8 @@ class DrafterTraits:
         verifier: The verifier that suits this drafter best.
         remember: Given its state once some rows have ended, returns the drafter for later rows.
             It is called only under a coupled verifier.
+        remember_output: Given a finished row's tokens before its output, and the output, returns
+            the drafter for later rounds. It too is called only under a coupled verifier.
         often_empty: Under a coupled verifier, a round with no draft may become a plain step, whose
             `Outcome` has N = 0.
         budgeted_steps: For a drafter that takes one step for each token that `Turn.budget` allows,
@@ -58,6 +60,7 @@ class DrafterTraits:
     depth: int
     verifier: Verifier | None = None
     remember: Callable[[Any], Drafter] | None = None
+    remember_output: Callable[[Sequence[int], Sequence[int]], Drafter] | None = None
     often_empty: bool = False
     budgeted_steps: int = 0
     predictor: Any = None
@@ -111,6 +114,12 @@ def is_coupled(verifier: Verifier) -> bool:
 def depth_of(drafter: Drafter | None) -> int:
     """Returns K, the most tokens on one path of a draft."""
     return drafter_traits(drafter).depth
+
+
+def learns(drafter: Drafter | None) -> bool:
+    """Returns whether the drafter keeps anything from one request for the next."""
+    traits = drafter_traits(drafter)
+    return bool(traits.remember or traits.remember_output)
 
 
 def without_auto(drafter: Drafter) -> Drafter:

@@ -18,6 +18,7 @@ from specjax.drafters.quantized_self import SelfPredictor
 from specjax.drafters.recycle import RecycleDrafter
 from specjax.drafters.skip import SkipPredictor, parse_skipped
 from specjax.drafters.skip_search import search_skipped
+from specjax.drafters.suffix import SuffixDrafter
 from specjax.drafters.tree_shape import TreeShape, best_tree
 from specjax.drafters.trimmed import Trimmed, frequent_tokens
 from specjax.drafters.vocabularies import Intersection, SharedIds
@@ -40,6 +41,7 @@ __all__ = [
     "SelfPredictor",
     "SharedIds",
     "SkipPredictor",
+    "SuffixDrafter",
     "TreeShape",
     "Trimmed",
     "best_tree",

@@ -1,5 +1,6 @@
 """`k="auto"`: each round drafts as much as is likely to pay, and nothing if nothing is."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -231,6 +232,11 @@ class AutoDrafter(struct.PyTreeNode):
     def update(self, state: AutoState, outcome: Outcome) -> AutoState:
         inner = self.inner.update(state.inner, outcome)
         by_row = state.by_row
+        if (hinted := outcome.draft.hinted) is not None:  # Those rows say nothing of `inner`.
+            nodes, emitted = (
+                one.replace(length=~hinted * one.length) for one in (outcome.nodes, outcome.emitted)
+            )
+            outcome = outcome.replace(nodes=nodes, emitted=emitted)
         if by_row is not None and len(outcome.path) > 1:
             by_row = by_row.after(outcome, state.tally)
         return state.replace(inner=inner, tally=state.tally.after(outcome), by_row=by_row)
@@ -241,6 +247,12 @@ class AutoDrafter(struct.PyTreeNode):
         inner = self.inner if remember is None else remember(state.inner)
         # A copy, as the state's own arrays are spent by its next round.
         return self.replace(inner=inner, tally=jax.tree.map(jnp.copy, state.tally))
+
+    @property
+    def remember_output(self) -> Callable[[Sequence[int], Sequence[int]], Self] | None:
+        if (remember := drafter_traits(self.inner).remember_output) is None:
+            return None
+        return lambda context, output: self.replace(inner=remember(context, output))
 
     def _rates(self, state: AutoState, running: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns a row's tokens a second at each size that may be chosen, and each size's cost."""

@@ -1,13 +1,11 @@
 """A pair of drafters, of which the second drafts for the rows where the first proposes nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-import jax
-import jax.numpy as jnp
 from flax import struct
 
-from specjax.core import Draft, Drafter, Outcome, Prefill, Tokens, Tree, Turn, Verifier
+from specjax.core import Draft, Drafter, Outcome, Prefill, Tokens, Turn, Verifier
 from specjax.core.traits import depth_of, drafter_traits
 
 
@@ -58,23 +56,7 @@ class FallbackDrafter(struct.PyTreeNode):
             state[1],
             turn.replace(running=turn.running & use_second, keys=turn.keys[:, : self.second.size]),
         )
-
-        def either(of_first: jax.Array, of_second: jax.Array) -> jax.Array:
-            def padded(array: jax.Array) -> jax.Array:
-                widths = [(0, 0), (0, self.size - array.shape[1]), (0, 0)]
-                return jnp.pad(array, widths[: array.ndim])
-
-            return jax.vmap(jnp.where)(use_second, padded(of_second), padded(of_first))
-
-        probs = (one.with_probs(turn.target.vocab_size).probs for one in (first, second))
-        tree = second.tree and Tree.from_parents(either(first.parents, second.parents), self.depth)
-        length = jnp.where(use_second, second.length, first.length)
-        draft = Draft(
-            either(first.tokens, second.tokens), either(*probs), length, tree, second.cache
-        )
-        if second.token_probs is not None:
-            certain = jnp.ones(first.tokens.shape)
-            draft = draft.replace(token_probs=either(certain, second.token_probs))
+        draft = second.replaced_by(first, ~use_second, turn.target.vocab_size)
         return draft, (first_state, second_state)
 
     def update(self, state: tuple[Any, Any], outcome: Outcome) -> tuple[Any, Any]:
@@ -87,3 +69,9 @@ class FallbackDrafter(struct.PyTreeNode):
         if (remember := drafter_traits(self.second).remember) is None:
             return None
         return lambda state: self.replace(second=remember(state[1]))
+
+    @property
+    def remember_output(self) -> Callable[[Sequence[int], Sequence[int]], Self] | None:
+        if (remember := drafter_traits(self.second).remember_output) is None:
+            return None
+        return lambda context, output: self.replace(second=remember(context, output))

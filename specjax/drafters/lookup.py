@@ -54,10 +54,13 @@ class LookupDrafter(struct.PyTreeNode):
 
         # A copy that reaches the end of the text goes on with what it has just copied.
         ahead = jnp.arange(self.size) % jnp.maximum(end - start, 1)[:, None]
-        tokens, longest = rows.take(text, start[:, None] + ahead), match.max(-1)
-        wanted = jnp.where(longest >= self.min_match, jnp.ceil(self.growth * longest), 0)
-        wanted = jnp.where(longest == LONGEST_MATCH, self.size, wanted.astype(jnp.int32))
-        return Draft(tokens, None, jnp.minimum(wanted, rows.first_true(tokens < 0))), prompt
+        return self.draft_of(rows.take(text, start[:, None] + ahead), match.max(-1)), prompt
+
+    def draft_of(self, tokens: jax.Array, match: jax.Array) -> Draft:
+        """Returns as many of the tokens [B, size] as a `match` [B] earns, up to the first -1."""
+        wanted = jnp.where(match >= self.min_match, jnp.ceil(self.growth * match), 0)
+        wanted = jnp.where(match == LONGEST_MATCH, self.size, wanted.astype(jnp.int32))
+        return Draft(tokens, None, jnp.minimum(wanted, rows.first_true(tokens < 0)))
 
     def update(self, state: Tokens, outcome: Outcome) -> Tokens:
         return state

@@ -1,6 +1,6 @@
 """The predictor for a separate draft model, which has a KV cache of its own."""
 
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,9 @@ from jax import lax
 from specjax.core import Model, Outcome, Prefill, Tokens, Tree, Turn, row_state, rows
 from specjax.core.traits import model_traits
 from specjax.drafters.vocabularies import MAX_PIECES, Vocabulary
+
+Owner = TypeVar("Owner")
+CATCH_UP_SLOTS = 12  # A draft model that sat out some rounds reads this many tokens in a pass.
 
 
 class ModelState(struct.PyTreeNode):
@@ -140,3 +143,13 @@ class ModelPredictor(struct.PyTreeNode):
         )
         cache = self.model.commit(state.cache, cached - state.cached)
         return ModelState(cache, text, cached, cached, max_new - new.length)
+
+
+def with_catch_up(drafter: Owner) -> Owner:
+    """Returns the drafter with draft models that catch up at once after sitting out a hint."""
+
+    def widened(node: Any) -> Any:
+        is_slow = isinstance(node, ModelPredictor) and node.slots < CATCH_UP_SLOTS
+        return node.replace(slots=CATCH_UP_SLOTS) if is_slow else node
+
+    return jax.tree.map(widened, drafter, is_leaf=ModelPredictor.__instancecheck__)

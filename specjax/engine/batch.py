@@ -9,6 +9,7 @@ import jax
 from specjax.core import State
 from specjax.core.sampling import Stages
 from specjax.engine.completion import Completion
+from specjax.engine.guiding import guided_round
 from specjax.engine.model_runner import ModelRunner
 from specjax.engine.packing import Shape
 from specjax.engine.programs import MOST_ROUNDS, Variant
@@ -45,6 +46,11 @@ class Batch:
         """The slots that can take a request."""
         return [slot for slot, one in enumerate(self.slots) if not one or one.completion]
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether the host has read every call."""
+        return not self._in_flight
+
     def insert(self, request: RequestState, prefilled: State) -> None:
         """Puts a request, with its prompt's state as a batch of one, into the first free slot."""
         slot = self.free[0]
@@ -64,6 +70,13 @@ class Batch:
         resized.require_room(joining)
         self.slots += [None] * (shape.batch - self.shape.batch)
         self.shape, self.state, self._steps = shape, state, resized._steps
+
+    def shrink(self, rows: int) -> None:
+        """Moves the running rows into a batch of so many slots. No call may be in flight."""
+        running, shape = self.running, self.shape._replace(batch=rows)
+        self.state = self._runner.keep_rows(self.state, [*map(self.slots.index, running)], shape)
+        self.shape, self.slots = shape, [*running, *[None] * (rows - len(running))]
+        self._released, self._steps = set(), self._runner.best_steps(self.state)
 
     def require_room(self, joining: TokenizedRequest) -> None:
         """Raises an `InputError` if memory cannot hold a round once that request has joined."""
@@ -92,7 +105,8 @@ class Batch:
             The requests that have finished in this call, by their slots.
         """
         requests = [one.request for one in self.running]
-        ahead = dispatch_ahead and self._runner.can_dispatch_ahead(requests)
+        is_guided = any(request.is_guided for request in requests)
+        ahead = dispatch_ahead and not is_guided and self._runner.can_dispatch_ahead(requests)
         while len(self._in_flight) <= ahead:
             self._dispatch(requests, max_rounds, len(requests) if until_one_ends else 1)
         call = self._in_flight.popleft()
@@ -105,6 +119,8 @@ class Batch:
                 if one.completion is not None:
                     ended[slot] = one
                     self._released |= {slot} if one.completion.finish_reason == "stop" else set()
+        for one in ended.values():
+            self._runner.remember_output(one.request.prompt, one.tokens)
         if ended and (until_one_ends or not self.running):
             self._runner.remember(self.state)
         return ended
@@ -128,7 +144,10 @@ class Batch:
         if self._released:
             self.state, self._released = self._runner.release(self.state, self._released), set()
         variant = self._variant(requests)
-        self.state, report = self._runner.decode(self.state, variant, max_rounds, fewest)
+        if any(request.is_guided for request in requests):
+            self.state, report = guided_round(self._runner, self.state, variant, self.slots)
+        else:
+            self.state, report = self._runner.decode(self.state, variant, max_rounds, fewest)
         self._in_flight.append(_Call(report, self.shape, list(self.slots)))
 
     def _variant(self, requests: list[TokenizedRequest]) -> Variant:

@@ -27,7 +27,7 @@ from specjax.engine.tokenizing import RequestTokenizer, TokenizedRequest, sample
 from specjax.errors import InputError
 from specjax.options.fields import check_whole, refuse_unknown
 from specjax.options.loading import MAX_BATCH_SIZE
-from specjax.settings import Settings
+from specjax.settings import GUIDING, MAX_TOP_LOGPROBS, Settings
 from specjax.system.forks import require_own_process
 from specjax.system.locations import Location
 from specjax.system.progress import progress
@@ -164,7 +164,7 @@ class Engine:
             prompt: What comes before the text, in any form that `generate` takes; or a list.
             text: The text or its token ids; or, for a list of prompts, a list. No end token is
                 added. Without it, the prompt's own tokens after the first are scored.
-            **settings: Those that shape the prompt, such as `chat`.
+            **settings: Those that shape the prompt, such as `chat`; and `top_logprobs`.
 
         Returns:
             A `Scored`, or for a list of prompts a list of them.
@@ -180,15 +180,22 @@ class Engine:
         with progress("Scoring", len(pairs)) as advance:
             for at in range(0, len(pairs), size):
                 some, outputs = zip(*pairs[at : at + size], strict=True)
-                found = self.runner.score(some, outputs, self.shape_of(some))
-                for ids, row in zip(outputs, found, strict=False):
-                    results.append(Scored(ids, own := row[: len(ids)].tolist(), sum(own)))
+                tops = [min(one.settings.top_logprobs, self.target.vocab_size) for one in some]
+                most = MAX_TOP_LOGPROBS * any(tops)  # So that another number compiles nothing.
+                found = self.runner.score(some, outputs, self.shape_of(some), most)
+                results += map(Scored.of, outputs, tops, zip(*found, strict=True))
                 advance(len(some))
         return results[0] if single else results
 
-    def new_scheduler(self) -> Scheduler:
-        """Returns a queue with a batch of its own, for a caller that drives the steps itself."""
-        return Scheduler(self.runner, self.request_tokenizer, self.prefix_cache, self.batch_size)
+    def new_scheduler(self, smallest: Shape | None = None) -> Scheduler:
+        """Returns a queue with a batch of its own, for a caller that drives the steps itself.
+
+        Args:
+            smallest: For a server, the least shape of its batch. It then uses few shapes, so that
+                they can be compiled beforehand, and its batch shrinks when the load falls.
+        """
+        parts = (self.runner, self.request_tokenizer, self.prefix_cache)
+        return Scheduler(*parts, self.batch_size, smallest)
 
     def job(self, requests: Iterable[TokenizedRequest], stream: bool = False) -> Job:
         """Returns the requests' outputs in order: after every round if `stream`, or at the end."""
@@ -230,6 +237,8 @@ class Engine:
             shape: The shape of the batch, if not `shape_of` them.
             prefill: The target's prefill of these prompts, if that is done.
         """
+        if any(request.is_guided for request in requests):
+            raise InputError(f"measurements and training do not take {' or '.join(GUIDING)}")
         cluster.require_same(requests, "prompts or settings")
         runner, shape = self.runner, shape or self.shape_of(requests)
         CostProfiler(runner).prepare(shape)

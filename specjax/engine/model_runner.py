@@ -11,7 +11,7 @@ from flax import nnx
 from jax.sharding import NamedSharding
 from jax.stages import Compiled, Lowered
 
-from specjax.core import Drafter, Model, Prefill, State, Tokens, Verifier, row_state
+from specjax.core import Draft, Drafter, Model, Prefill, State, Tokens, Verifier, row_state
 from specjax.core.details import Details
 from specjax.core.loop import hidden_layers_of
 from specjax.core.sampling import Stages
@@ -52,6 +52,7 @@ class ModelRunner:
         device, traits = traits_of(target, DeviceTraits()), model_traits(target)
         self.partitioning, self.verifier, self.drafter = device.partitioning, verifier, drafter
         self.straight_line, self.resizable = traits.straight_line, traits.resizable
+        self.vocab_size, self._has_encoder = target.vocab_size, target.is_encoder_decoder
         self.structure: Any
         weights, self.structure = jax.tree.flatten((target, drafter))
         self.weights = [self._on_mesh(weight) for weight in weights]
@@ -159,15 +160,23 @@ class ModelRunner:
         return programs.jit_prefill(self._structures[0])(self._weights_of(0), prompt, room, layers)
 
     def score(
-        self, requests: Sequence[TokenizedRequest], outputs: Sequence[list[int]], shape: Shape
-    ) -> np.ndarray:
-        """Returns the target's logprobs [B, T] of each request's given output."""
+        self,
+        requests: Sequence[TokenizedRequest],
+        outputs: Sequence[list[int]],
+        shape: Shape,
+        top: int,
+    ) -> tuple[np.ndarray, ...]:
+        """Returns the target's logprobs [B, T] of each request's given output.
+
+        After them come the logprobs and the ids [B, T, top] of the likeliest tokens.
+        """
         texts = pack(requests, shape)[0], scoring.padded_outputs(outputs, shape.batch)
         program, texts = (
             scoring.jit_score(self._structures[0]),
             self.partitioning.place(texts, "batch"),
         )
-        return np.asarray(self._launcher.call(program, shape.batch, self._weights_of(0), *texts))
+        found = self._launcher.call(program, shape.batch, self._weights_of(0), *texts, top)
+        return tuple(map(np.asarray, found))
 
     def with_draft_cache(self, state: State, fresh: State) -> State:
         """Lets a state that started without its draft model use a `fresh` one's KV cache."""
@@ -213,6 +222,10 @@ class ModelRunner:
             state = slots.add_rows(state, self.abstract_state(new), old.batch)
         return self._with_costs(state)
 
+    def keep_rows(self, state: State, kept: Sequence[int], shape: Shape) -> State:
+        """Returns some of the rows in a batch with fewer slots, and otherwise the same shape."""
+        return self._with_costs(slots.keep_rows(state, self.abstract_state(shape), kept))
+
     def decode(
         self, state: State, variant: Variant, max_rounds: int, fewest_rows: int = 1
     ) -> tuple[State, jax.Array]:
@@ -226,6 +239,37 @@ class ModelRunner:
         state, report = self._launcher.call(program, len(state.finish), self.weights, state, limits)
         report.copy_to_host_async()
         return state, report
+
+    def propose(
+        self, state: State, variant: Variant, hinted: np.ndarray
+    ) -> tuple[State, Draft | None, list]:
+        """Runs `guided.propose`, and waits for it. The old state is spent.
+
+        Returns:
+            The new state, the draft for `conclude`, and each row's drafted tokens and their
+            parents. A placeholder's parent is -1.
+        """
+        if self.drafter is None:
+            return state, None, [((), ())] * len(hinted)
+        program = self._run_for(state, variant, programs.jit_propose)
+        flags = self.partitioning.place(hinted, "batch")
+        state, (draft, nodes) = self._launcher.call(
+            program, len(hinted), self.weights, state, flags
+        )
+        return state, draft, np.asarray(nodes).tolist()
+
+    def conclude(
+        self,
+        state: State,
+        variant: Variant,
+        draft: Draft | None,
+        hints: Tokens | None,
+        allowed: np.ndarray,
+    ) -> tuple[State, jax.Array]:
+        """Dispatches `guided.conclude`, and returns what `decode` does."""
+        program = self._run_for(state, variant, programs.jit_conclude)
+        guidance = self.partitioning.place((hints, allowed), "batch")
+        return self._launcher.call(program, len(allowed), self.weights, state, draft, *guidance)
 
     def require_room_to_decode(self, state: State, variant: Variant) -> None:
         """Raises an `InputError` if the memory that is free now cannot hold a call of `decode`."""
@@ -268,9 +312,17 @@ class ModelRunner:
         Only under a coupled verifier: under another, a seed's text would depend on earlier rows.
         """
         remember = drafter_traits(self.drafter).remember
-        if remember is None or not is_coupled(self.verifier):
-            return
-        drafter, at = remember(state.drafter_state), self._structures[0].num_leaves
+        if remember is not None and is_coupled(self.verifier):
+            self._replace_drafter(remember(state.drafter_state))
+
+    def remember_output(self, prompt: list[int], output: list[int]) -> None:
+        """Likewise, for a drafter that keeps each finished request's text."""
+        remember = drafter_traits(self.drafter).remember_output
+        if remember is not None and is_coupled(self.verifier) and output:
+            self._replace_drafter(remember([] if self._has_encoder else prompt, output))
+
+    def _replace_drafter(self, drafter: Drafter) -> None:
+        at = self._structures[0].num_leaves
         # Networks are slow to flatten, and seldom what has changed.
         parts = zip(_parts_of(self.drafter), _parts_of(drafter), self._drafter_parts, strict=True)
         for old, new, count in parts:
@@ -393,15 +445,15 @@ class ModelRunner:
     ) -> tuple:
         """Returns the arguments of `programs.jit_start`."""
         draft_reads = np.bool_(with_draft) if self.can_skip_draft else None
-        return self.weights, inputs, shape.new_tokens, prefill, prefixes, draft_reads
+        return self.weights, inputs, shape.new_tokens + shape.hint, prefill, prefixes, draft_reads
 
     def _with_costs(self, state: State) -> State:
         costs = self.costs.get(len(state.finish))
         return state if costs is None else self.configure_drafter(state, costs=costs)
 
-    def _run_for(self, state: State, variant: Variant) -> Any:
+    def _run_for(self, state: State, variant: Variant, jit: Any = programs.jit_run) -> Any:
         layout = self.partitioning.mesh and slots.layout_of(state)
-        return programs.jit_run(self.structure, self.verifier, variant, layout, self._options)
+        return jit(self.structure, self.verifier, variant, layout, self._options)
 
     def _like(self, old: jax.Array, new: np.ndarray) -> jax.Array:
         if self.partitioning.mesh is None:

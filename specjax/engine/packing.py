@@ -16,6 +16,7 @@ SHORTEST_PROMPT_BUCKET = 64
 SHORTEST_OUTPUT_BUCKET = 128
 FEWEST_END_TOKENS = 7  # Which `Stopping.of` pads to 8.
 FEWEST_RULES, SHORTEST_LOOK_BACK = 16, 4  # If there are any.
+HINT = 16  # The most tokens that the host drafts for a row, from a prediction or a grammar.
 FILLER = TokenizedRequest("", [], Settings(max_new_tokens=0, repetition_penalty=1.0), ())
 
 
@@ -29,6 +30,7 @@ class Shape(NamedTuple):
     rules: int = 0  # R and L of `TokenRules`. With 0, the programs have no code for rules.
     look_back: int = 0
     details: int = 0  # 1 if the programs log each token's `Details`.
+    hint: int = 0  # `HINT` if the buffers have room for guided rounds.
 
     @property
     def length(self) -> int:
@@ -59,12 +61,20 @@ def shape_of(
     ends = max(FEWEST_END_TOKENS, *(len(request.end_tokens) for request in requests))
     shape = shape_for(rows or len(requests), prompt, new_tokens, batch_size, row_groups)
     details = any(one.settings.token_details or one.settings.top_logprobs for one in requests)
-    shape = shape._replace(end_tokens=bucket(ends + 1) - 1, details=int(details))
+    hint = HINT * any(request.is_guided for request in requests)
+    shape = shape._replace(end_tokens=bucket(ends + 1) - 1, details=int(details), hint=hint)
     ngrams = [len(rule.ngram) for request in requests for rule in request.rules]
     if longest := max([*ngrams, *map(_no_repeat, requests)]):
         count = bucket(max(len(request.rules) for request in requests), FEWEST_RULES)
         return shape._replace(rules=count, look_back=bucket(longest - 1, SHORTEST_LOOK_BACK))
     return shape
+
+
+def coarse(shape: Shape, smallest: Shape, batch_size: int, row_groups: int) -> Shape:
+    """Rounds a shape up to one of few: at least `smallest`, with rows in powers of 4."""
+    rows = 4 ** math.ceil(math.log2(shape.batch / row_groups) / 2) * row_groups
+    batch = shape_for(rows, 1, 1, min(rows, batch_size), row_groups).batch
+    return Shape(batch, *map(max, shape[1:], smallest[1:]))
 
 
 def pack(

@@ -12,14 +12,15 @@ class PendingPrefill:
 
     Attributes:
         chunks_left: How many chunks are still to be read, by the target's count.
+        reused: How many of its tokens the prefix cache had.
     """
 
     def __init__(
         self, runner: ModelRunner, cache: PrefixCache, request: TokenizedRequest, shape: Shape
     ) -> None:
         self.request, self.shape, self._runner, self._cache = request, shape, runner, cache
-        self._prefixes, reused = cache.find(request.prompt, shape.prompt)
-        self.chunks_left = runner.count_chunks(len(request.prompt), reused)
+        self._prefixes, self.reused = cache.find(request.prompt, shape.prompt)
+        self.chunks_left = runner.count_chunks(len(request.prompt), self.reused)
         self._state: State | None = None
         self._with_draft = runner.wants_draft(shape.batch)
 

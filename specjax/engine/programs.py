@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 
 from specjax import core
-from specjax.core import Finish, Model, Prefill, State, Tokens, Verifier
+from specjax.core import Draft, Finish, Model, Prefill, State, Tokens, Verifier, guided
 from specjax.core.loop import room_for
 from specjax.core.sampling import Stages
 from specjax.core.traits import traits_of
+from specjax.drafters.model import with_catch_up
 from specjax.engine.prefixes import CachedPrefix, nodes_in, with_prefixes
 from specjax.engine.report import Report
 from specjax.engine.slots import Layout, shardings_of
@@ -103,20 +104,76 @@ def jit_run(
     """`core.run`. It returns the new state and a packed `Report`. `options` are the compiler's."""
 
     def run(weights: Weights, state: State, limits: jax.Array) -> tuple[State, jax.Array]:
-        target, drafter = structure.unflatten(weights)
-        if variant.steps is not None:
-            drafter = drafter.with_steps(variant.steps)
-        sampling, before = state.sampling, state.history.generated
-        state = state.replace(sampling=sampling.replace(stages=variant.stages))
-        state = core.run(target, drafter, state, limits[0], verifier, limits[1])
-        steps = 0 if variant.steps is None else drafter.best_steps(state.drafter_state, len(before))
-        report = Report.packed(state, before, MOST_ROUNDS * room_for(drafter, 0), steps)
-        # Every host sees every row, and so all take the same decisions about stop strings.
-        return state.replace(sampling=sampling), partitioning_of(target).constrain(report)
+        target, drafter, before = _specialised(structure, weights, state, variant)
+        after = core.run(target, drafter, before, limits[0], verifier, limits[1])
+        width = MOST_ROUNDS * room_for(drafter, 0)
+        report = _report(target, drafter, variant, before, after, width)
+        return after.replace(sampling=state.sampling), report
 
-    # The state leaves as it came, down to how its shardings are spelt, or the next call compiles.
-    shardings = (shardings_of(layout), None)
-    return jax.jit(run, donate_argnums=1, out_shardings=shardings, compiler_options=dict(options))
+    return _jit_on_state(run, layout, options)
+
+
+@functools.lru_cache(maxsize=64)
+def jit_propose(
+    structure: Any, verifier: Verifier, variant: Variant, layout: Layout, options: tuple
+) -> Any:
+    """`guided.propose`. After the state come the draft, and a copy of its nodes for the host."""
+
+    def propose(weights: Weights, state: State, hinted: jax.Array) -> tuple[State, tuple]:
+        target, drafter, before = _specialised(structure, weights, state, variant)
+        draft, after = guided.propose(target, with_catch_up(drafter), before, hinted, verifier)
+        real = core.rows.first(draft.length, draft.tokens.shape[1])
+        nodes = jnp.stack([draft.tokens, jnp.where(real, draft.parents, -1)], axis=1)
+        on_every_host = partitioning_of(target).constrain(nodes)
+        return after.replace(sampling=state.sampling), (draft, on_every_host)
+
+    return _jit_on_state(propose, layout, options)
+
+
+@functools.lru_cache(maxsize=64)
+def jit_conclude(
+    structure: Any, verifier: Verifier, variant: Variant, layout: Layout, options: tuple
+) -> Any:
+    """`guided.conclude`. It returns what `jit_run` does."""
+
+    def conclude(
+        weights: Weights,
+        state: State,
+        draft: Draft | None,
+        hints: Tokens | None,
+        allowed: jax.Array,
+    ) -> tuple[State, jax.Array]:
+        target, drafter, before = _specialised(structure, weights, state, variant)
+        after = guided.conclude(target, drafter, before, draft, hints, allowed, verifier)
+        report = _report(target, drafter, variant, before, after, allowed.shape[1])
+        return after.replace(sampling=state.sampling), report
+
+    return _jit_on_state(conclude, layout, options)
+
+
+def _specialised(
+    structure: Any, weights: Weights, state: State, variant: Variant
+) -> tuple[Model, Any, State]:
+    target, drafter = structure.unflatten(weights)
+    if variant.steps is not None:
+        drafter = drafter.with_steps(variant.steps)
+    return target, drafter, state.replace(sampling=state.sampling.replace(stages=variant.stages))
+
+
+def _report(
+    target: Model, drafter: Any, variant: Variant, before: State, after: State, width: int
+) -> jax.Array:
+    batch = len(after.finish)
+    steps = 0 if variant.steps is None else drafter.best_steps(after.drafter_state, batch)
+    # Every host sees every row, and so all take the same decisions about stop strings.
+    packed = Report.packed(after, before.history.generated, width, steps)
+    return partitioning_of(target).constrain(packed)
+
+
+def _jit_on_state(function: Any, layout: Layout, options: tuple) -> Any:
+    """The state leaves as it came, down to its shardings' spelling, or the next call compiles."""
+    shardings, compiling = (shardings_of(layout), None), dict(options)
+    return jax.jit(function, donate_argnums=1, out_shardings=shardings, compiler_options=compiling)
 
 
 @functools.lru_cache(maxsize=32)

@@ -5,9 +5,12 @@ import dataclasses
 
 from specjax.core import Finish, Origin
 from specjax.engine.completion import Completion, FinishReason, split_into_rounds
+from specjax.engine.prediction import Prediction
 from specjax.engine.report import Report
+from specjax.engine.scoring import first_of
 from specjax.engine.token_details import TopToken, text_of, token_details
 from specjax.engine.tokenizing import RequestTokenizer, TokenizedRequest
+from specjax.errors import InputError
 
 _REASONS: dict[int, FinishReason] = {
     Finish.EOS: "eos",
@@ -29,6 +32,11 @@ class RequestOutput:
         completion: The whole result. Only the last output has it.
         error: What kept the request from finishing, such as a lack of memory. An output that has
             one is the request's last.
+        logprobs: The target's log-probability of each new token.
+        top_logprobs: With the setting of that name, the likeliest ids at each new token's place,
+            with their log-probabilities.
+        cached_tokens: How many of the prompt's tokens the prefix cache had.
+        predicted_tokens: How many tokens of its predicted output have appeared so far.
     """
 
     id: int
@@ -37,6 +45,10 @@ class RequestOutput:
     tokens: list[int] = dataclasses.field(default_factory=list)
     completion: Completion | None = None
     error: Exception | None = None
+    logprobs: list[float] = dataclasses.field(default_factory=list)
+    top_logprobs: list[dict[int, float]] | None = None
+    cached_tokens: int = 0
+    predicted_tokens: int = 0
 
     @property
     def finished(self) -> bool:
@@ -54,17 +66,27 @@ class RequestState:
     stream: bool = False
     group: object = None
     completion: Completion | None = None
+    cached_tokens: int = 0
     # An entry for each token, under the names of the fields of `Log` and `Details`.
     _log: dict[str, list] = dataclasses.field(default_factory=lambda: collections.defaultdict(list))
     _reported: int = 0
 
     def __post_init__(self) -> None:
         self.detokenizer = self.tokenizer.detokenizer(self.request)  # None if there is no text.
+        self.constraint = self.tokenizer.constraint(self.request)
+        self._prediction = Prediction(self.request.prediction) if self.request.prediction else None
 
     @property
     def tokens(self) -> list[int]:
         """Its output so far."""
         return self._log["token"]
+
+    def hint(self) -> list[int]:
+        """Returns the host's own draft: its prediction's next tokens, or text that is forced."""
+        predicted = self._prediction.draft() if self._prediction else []
+        forced = self.constraint.forced() if self.constraint else []
+        agrees = len(predicted) >= len(forced) and predicted[:1] == forced[:1]
+        return predicted if agrees or not forced else forced
 
     def read(self, report: Report, slot: int) -> None:
         """Takes the slot's new tokens, up to one that completes a stop string."""
@@ -83,6 +105,9 @@ class RequestState:
         details, is_wanted = columns.pop("details"), settings.token_details or settings.top_logprobs
         for name, entries in (columns | (vars(details) if is_wanted else {})).items():
             self._log[name] += entries[slot, :count].tolist()
+        for guide in (self.constraint, self._prediction):
+            if guide is not None:
+                guide.add(report.log.token[slot, :count].tolist())
         if finish != Finish.RUNNING:
             self.completion = self._completed(_REASONS[finish])
 
@@ -91,9 +116,23 @@ class RequestState:
         tokens = self._log["token"][self._reported :]
         if self.completion is None and not (self.stream and tokens):
             return None
-        self._reported += len(tokens)
+        has_failed = self.completion is not None and self.completion.finish_reason == "error"
+        if has_failed and self.constraint and (error := self.constraint.error):
+            named = InputError(f"prompt {self.request.id!r}: {error}")
+            return RequestOutput(self.id, self.request, error=named)
+        new, self._reported = slice(self._reported, None), self._reported + len(tokens)
         text = "" if self.detokenizer is None else self.detokenizer.release()
-        return RequestOutput(self.id, self.request, text, tokens, self.completion)
+        return RequestOutput(
+            self.id,
+            self.request,
+            text,
+            tokens,
+            self.completion,
+            logprobs=self._log["logprob"][new],
+            top_logprobs=self._likeliest(new) if self.request.settings.top_logprobs else None,
+            cached_tokens=self.cached_tokens,
+            predicted_tokens=self._prediction.accepted if self._prediction else 0,
+        )
 
     def _completed(self, reason: FinishReason) -> Completion:
         origins, settings = list(map(Origin, self._log["origin"])), self.request.settings
@@ -121,14 +160,16 @@ class RequestState:
             details=details,
         )
 
-    def _top_logprobs(self) -> list[list[TopToken]]:
+    def _likeliest(self, places: slice) -> list[dict[int, float]]:
         count = min(self.request.settings.top_logprobs, self.tokenizer.target.vocab_size)
-        text, start = self.request.prompt + self._log["token"], len(self.request.prompt)
-        tops = zip(self._log["top_ids"], self._log["top_logprobs"], strict=True)
+        return first_of(count, self._log["top_logprobs"][places], self._log["top_ids"][places])
+
+    def _top_logprobs(self) -> list[list[TopToken]]:
+        text, tokenizer = self.request.prompt + self._log["token"], self.tokenizer.tokenizer
         return [
             [
-                TopToken(token, text_of(token, text[:at][-4:], self.tokenizer.tokenizer), logprob)
-                for token, logprob in zip(ids[:count], logprobs, strict=False)
+                TopToken(token, text_of(token, text[max(0, at - 4) : at], tokenizer), logprob)
+                for token, logprob in top.items()
             ]
-            for at, (ids, logprobs) in enumerate(tops, start)
+            for at, top in enumerate(self._likeliest(slice(None)), len(self.request.prompt))
         ]

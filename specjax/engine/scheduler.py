@@ -7,13 +7,14 @@ import logging
 import operator
 import threading
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from specjax import cluster
 from specjax.engine.batch import Batch, rounds_per_call
 from specjax.engine.completion import FAILED
 from specjax.engine.cost_profiler import CostProfiler
 from specjax.engine.model_runner import ModelRunner
-from specjax.engine.packing import Shape, shape_of
+from specjax.engine.packing import Shape, coarse, shape_of
 from specjax.engine.prefill import PendingPrefill
 from specjax.engine.prefix_cache import PrefixCache
 from specjax.engine.request import Prompt, Request
@@ -27,6 +28,15 @@ logger = logging.getLogger(__name__)
 
 LOOKAHEAD = 4  # A batch's shape suits a group's next requests, as many as fill it this many times.
 OVERSIZED = 4  # Buffers shrink once they are this many times as long as any request needs.
+PATIENCE = 8  # A server's batch gives up slots once it has had no use for them in so many steps.
+
+
+class Load(NamedTuple):
+    """What a scheduler holds."""
+
+    running: int
+    waiting: int
+    cache_usage: float  # The share of the batch's KV cache that the running requests fill.
 
 
 class Scheduler:
@@ -42,7 +52,9 @@ class Scheduler:
         tokenizer: RequestTokenizer,
         prefix_cache: PrefixCache,
         batch_size: int,
+        smallest: Shape | None = None,
     ) -> None:
+        self._smallest, self._sparse_steps = smallest, 0
         self._runner, self._tokenizer, self._prefix_cache = runner, tokenizer, prefix_cache
         self._batch_size, self._row_groups = batch_size, runner.partitioning.row_groups
         self._ids, self._lock = itertools.count(), threading.Lock()
@@ -61,6 +73,14 @@ class Scheduler:
     def has_requests(self) -> bool:
         """Whether any request is waiting or running, or has an output that `step` will return."""
         return bool(self._arrivals or self._unfinished or self._outputs)
+
+    @property
+    def load(self) -> Load:
+        """Its requests, as of the last step. Only the thread that steps may read it."""
+        batch, running = self._batch, self._running
+        filled = sum(len(one.request.prompt) + len(one.tokens) for one in running)
+        usage = filled / (batch.shape.batch * batch.shape.length) if batch else 0.0
+        return Load(len(running), len(self._waiting) + len(self._arrivals), usage)
 
     def add(
         self,
@@ -129,6 +149,7 @@ class Scheduler:
             with passing_interrupts():
                 self._end_late_start()
                 self._admit()
+                self._shrink()
                 self._decode()
         except Exception as error:  # The batch's buffers may be spent.
             self._fail_running(error)
@@ -228,6 +249,7 @@ class Scheduler:
             len(self._waiting) > 1 and self._waiting[1].request.prompt == first.request.prompt
         )
         is_own = prefill.request is first.request and not is_shared
+        first.cached_tokens = len(first.request.prompt) if prefill.is_finished else prefill.reused
         if self._batch is None and shape.batch == 1 and is_own:
             # A stream gets its first token before the draft model has read the prompt.
             is_late = first.stream and prefill.can_start_late
@@ -280,7 +302,20 @@ class Scheduler:
         return list(itertools.takewhile(lambda one: one.group is first[0].group, first))
 
     def _shape_of(self, requests: Iterable[RequestState], rows: int) -> Shape:
-        return shape_of([one.request for one in requests], self._batch_size, self._row_groups, rows)
+        limits = self._batch_size, self._row_groups
+        shape = shape_of([one.request for one in requests], *limits, rows)
+        return coarse(shape, self._smallest, *limits) if self._smallest else shape
+
+    def _shrink(self) -> None:
+        """A batch with fewer slots drafts more for each."""
+        batch, running = self._batch, self._running
+        if not (self._smallest and self._runner.resizable and batch and running):
+            return
+        rows = self._shape_of(running, len(running) + len(self._waiting)).batch
+        self._sparse_steps = (self._sparse_steps + 1) * (rows < batch.shape.batch)
+        if self._sparse_steps > PATIENCE and batch.is_at_rest and not self._prefill:
+            batch.shrink(rows)
+            self._sparse_steps = 0
 
     def _decode(self) -> None:
         if not (self._batch and (running := self._running)):
@@ -289,14 +324,15 @@ class Scheduler:
         ended = self._batch.advance(
             1 if is_admitting else rounds_per_call(running),
             until_one_ends=bool(self._waiting),
-            dispatch_ahead=self._late_draft is None,
+            dispatch_ahead=self._late_draft is None and self._sparse_steps < PATIENCE,
         )
         self._report(filter(None, (request.output() for request in running)))
         if ended:
             self._end_late_start()
         for slot, one in ended.items():
             assert one.completion is not None
-            if one.completion.finish_reason == "error":
+            is_grammars_fault = one.constraint and one.constraint.error  # Its output says so.
+            if one.completion.finish_reason == "error" and not is_grammars_fault:
                 logger.error(FAILED, one.request.id)
             text = one.request.prompt + one.completion.tokens
             self._prefix_cache.keep_row(text, self._batch.state, slot)

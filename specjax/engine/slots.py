@@ -1,10 +1,13 @@
 """The programs that put a row into a running batch, and that change the batch's shape."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from specjax.core import Finish, State, row_state
@@ -39,6 +42,12 @@ def add_rows(state: State, like: State, kept: int) -> State:
     return _jit_add_rows(_shapes(like), layout_of(state, like))(state, kept)
 
 
+def keep_rows(state: State, like: State, kept: Sequence[int]) -> State:
+    """Returns a smaller batch, with the rows of `like`: first the `kept`, and then filler."""
+    order = np.resize(np.array(kept, np.int32), len(like.finish))
+    return _jit_keep_rows(_shapes(like), layout_of(state))(state, order, len(kept))
+
+
 def change_length(state: State, like: State) -> State:
     """Returns the same rows, in buffers that are as long as those of `like`."""
     return _jit_change_length(_shapes(like), layout_of(state))(state)
@@ -68,11 +77,30 @@ def _jit_add_rows(shapes: tuple, layout: Layout) -> Any:
 
     def add_rows(state: State, kept: jax.Array) -> State:
         leaves, structure = jax.tree.flatten(state)
-        batch = jax.tree.unflatten(structure, map(repeated, leaves, shapes))
-        is_kept = jnp.arange(len(batch.finish)) < kept
-        return batch.replace(finish=jnp.where(is_kept, batch.finish, jnp.int32(Finish.LENGTH)))
+        return _filler_after(jax.tree.unflatten(structure, map(repeated, leaves, shapes)), kept)
 
     return jax.jit(add_rows, out_shardings=shardings_of(layout))
+
+
+@functools.lru_cache(maxsize=32)
+def _jit_keep_rows(shapes: tuple, layout: Layout) -> Any:
+    def keep_rows(state: State, order: jax.Array, kept: jax.Array) -> State:
+        def chosen(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+            if (axis := row_state.grown_axis(shape, array.shape)) is None:
+                return array
+            size = shape[axis] // len(order)
+            parts = [lax.dynamic_slice_in_dim(array, row * size, size, axis) for row in order]
+            return jnp.concatenate(parts, axis)
+
+        leaves, structure = jax.tree.flatten(state)
+        return _filler_after(jax.tree.unflatten(structure, map(chosen, leaves, shapes)), kept)
+
+    return jax.jit(keep_rows, out_shardings=shardings_of(layout))
+
+
+def _filler_after(batch: State, kept: jax.Array) -> State:
+    is_kept = jnp.arange(len(batch.finish)) < kept
+    return batch.replace(finish=jnp.where(is_kept, batch.finish, jnp.int32(Finish.LENGTH)))
 
 
 @functools.lru_cache(maxsize=32)

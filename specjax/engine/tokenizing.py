@@ -6,18 +6,20 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from specjax.checkpoints import Tokenizer
 from specjax.checkpoints.generation_config import GenerationConfig
+from specjax.checkpoints.tokenizers import drops_first_space
 from specjax.core import Model
 from specjax.core.token_rules import TokenRule
 from specjax.engine.completion import Completion
 from specjax.engine.detokenizer import IncrementalDetokenizer
-from specjax.engine.prompts import chat_of, continuation_ids, token_ids
+from specjax.engine.grammar import Constraint, grammar_of
+from specjax.engine.prompts import MAX_CHARACTERS_PER_TOKEN, chat_of, continuation_ids, token_ids
 from specjax.engine.request import Prompt, Request
 from specjax.engine.rules import rules_for
 from specjax.engine.seeds import fresh_seed
 from specjax.engine.token_details import TokenDetails, token_details
 from specjax.errors import InputError
 from specjax.options.fields import check_whole
-from specjax.settings import Settings
+from specjax.settings import GUIDING, Settings
 
 MAX_SAMPLES = 1_000_000
 
@@ -33,6 +35,8 @@ class TokenizedRequest:
         end_tokens: The ids that end its output.
         rules: What its settings bias, ban or force.
         starts_turn: Whether its output starts a chat message, and so continues no text.
+        grammar: What its output must fit, in llguidance's form.
+        prediction: The ids of its predicted output.
     """
 
     id: str | int
@@ -41,6 +45,13 @@ class TokenizedRequest:
     end_tokens: tuple[int, ...]
     rules: tuple[TokenRule, ...] = ()
     starts_turn: bool = False
+    grammar: str | None = None
+    prediction: tuple[int, ...] = ()
+
+    @property
+    def is_guided(self) -> bool:
+        """Whether the host has a part in each of its rounds."""
+        return bool(self.grammar or self.prediction)
 
     @property
     def seed(self) -> int:
@@ -94,6 +105,13 @@ class RequestTokenizer:
             settings.keep_special_tokens,
         )
 
+    def constraint(self, request: TokenizedRequest) -> Constraint | None:
+        """Returns what holds the request's output to its grammar, if it has one."""
+        if request.grammar is None or self.tokenizer is None:
+            return None
+        vocab_size = self.target.vocab_size
+        return Constraint(request.grammar, self.tokenizer, vocab_size, request.end_tokens)
+
     def with_output(
         self, request: Request, row: TokenizedRequest, text: str | Sequence[int] | None
     ) -> tuple[TokenizedRequest, list[int]]:
@@ -146,7 +164,31 @@ class RequestTokenizer:
         tokenized = TokenizedRequest(request_id, ids, settings, ends, rules, starts_turn)
         _check_stops(settings, tokenizer)
         _check_fit(tokenized, target, room)
+        if settings.structured_outputs or settings.predicted_output:
+            is_text = isinstance(request.prompt, str) and not (chat or target.is_encoder_decoder)
+            return self._guided(tokenized, str(request.prompt) if is_text else None)
         return tokenized
+
+    def _guided(self, request: TokenizedRequest, text_before: str | None) -> TokenizedRequest:
+        target, tokenizer, settings = self.target, self.tokenizer, request.settings
+        if tokenizer is None:
+            raise InputError(f"{' and '.join(GUIDING)} need a tokenizer, and the target has none")
+        if text := settings.predicted_output:
+            if len(text) > MAX_CHARACTERS_PER_TOKEN * target.context_length:
+                raise InputError("its predicted output is far beyond the target's context")
+            ids = continuation_ids(text, tokenizer, text_before)[: target.context_length]
+            known = tuple(token for token in ids if token < target.vocab_size)
+            request = dataclasses.replace(request, prediction=known)
+        if settings.structured_outputs:
+            if not request.end_tokens:
+                raise InputError("structured_outputs needs an end token, to end a complete text")
+            is_new = target.is_encoder_decoder or request.starts_turn
+            grammar = grammar_of(
+                str(settings.structured_outputs), is_new and drops_first_space(tokenizer)
+            )
+            request = dataclasses.replace(request, grammar=grammar)
+            self.constraint(request)  # This refuses a grammar that is not valid.
+        return request
 
 
 def samples_of(request: TokenizedRequest, count: int) -> Iterator[TokenizedRequest]:

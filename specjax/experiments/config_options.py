@@ -9,7 +9,7 @@ from typing import Any
 from specjax import defaults
 from specjax.options.fields import OptionSet
 from specjax.options.loading import DraftOptions, ModelOptions
-from specjax.settings import Settings
+from specjax.settings import GUIDING, Settings
 
 # At a config's top level. Unlike `load`, an experiment quantizes a draft only when asked to.
 MODEL_FIELDS = OptionSet(ModelOptions, without=["tokenizer"], draft_quantize="none")
@@ -18,7 +18,10 @@ DRAFT_FIELDS = OptionSet(DraftOptions, without=["draft_vocab_texts"])
 # In each study. The other settings come from its temperatures, its task and the config's seed.
 STUDY_FIELDS = OptionSet(
     Settings,
-    without=["temperature", "seed", "stop", "end_tokens", "chat", "top_logprobs", "token_details"],
+    without=[
+        *("temperature", "seed", "stop", "end_tokens", "chat", "top_logprobs", "token_details"),
+        *GUIDING,
+    ],
     max_new_tokens=defaults.MAX_NEW_TOKENS,
 )
 

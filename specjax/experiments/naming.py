@@ -5,7 +5,12 @@ from specjax.experiments.results import Summary
 from specjax.experiments.workdir import Json
 from specjax.system.imports import is_import_name
 
-_METHODS = {"lookup": "prompt lookup", "recycle": "token recycling", "self": "its quantized self"}
+_METHODS = {
+    "lookup": "prompt lookup",
+    "suffix": "suffix decoding",
+    "recycle": "token recycling",
+    "self": "its quantized self",
+}
 _TRAINED = {"distill": "distilled", "finetune": "fine-tuned", "medusa": "Medusa", "eagle": "EAGLE"}
 _OPTIONS = {
     "layers": "first {} layers",

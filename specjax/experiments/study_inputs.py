@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ml_collections import ConfigDict
 
-from specjax.core.traits import drafter_traits
+from specjax.core.traits import learns
 from specjax.engine import Engine
 from specjax.engine.tokenizing import TokenizedRequest
 from specjax.errors import InputError
@@ -70,7 +70,7 @@ class StudyInputs:
         engine, draft = self.models.engine(label, k), self.study.drafts[label]
         if not draft.warm_up:
             return engine
-        if drafter_traits(engine.drafter).remember is None:
+        if not learns(engine.drafter):
             raise InputError(f"the draft {label!r} remembers nothing, so warm_up is of no use")
         rows = self.tokenized(self.measured + draft.warm_up, 0.0)[self.measured :]
         teacher = self.models.model(draft.warm_up_target or self.study.target)

@@ -24,12 +24,13 @@ from specjax.factory.heads import greatest_depth
 from specjax.measure.requests import requests_or_samples
 from specjax.options.fields import OptionSet, check_whole, is_list_of, is_number, refuse_unknown
 from specjax.options.loading import MAX_K, SWEEP, DraftOptions
+from specjax.settings import GUIDING
 from specjax.system.digests import digest, fields_in_use
 from specjax.system.folders import read_mark
 from specjax.system.locations import Location, as_path
 from specjax.tasks import Example, Task
 
-_SETTINGS = OptionSet(Settings, without=["temperature"])
+_SETTINGS = OptionSet(Settings, without=["temperature", *GUIDING])
 
 
 @SWEEP.document

@@ -12,6 +12,7 @@ from specjax.checkpoints.tokenizers import token_texts
 from specjax.core import Drafter, Model, Verifier, verify_block
 from specjax.core.traits import is_coupled, is_straight_line
 from specjax.core.verifiers import BLOCK_NEEDS_A_CHAIN
+from specjax.drafters.model import CATCH_UP_SLOTS
 from specjax.drafters.vocabularies import Vocabulary
 from specjax.engine.request import valid_text
 from specjax.errors import InputError
@@ -28,7 +29,6 @@ from specjax.system.locations import Location
 logger = logging.getLogger(__name__)
 
 MIN_LOOKUP_MATCH = 3  # Under `lookup+`. A shorter match is right less often than a model is.
-CATCH_UP_SLOTS = 12  # A draft model that sat out some rounds reads this many tokens in a pass.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,6 +106,8 @@ class DraftConfig(DraftSpec, DraftOptions):
     ) -> Drafter:
         if self.kind == "lookup":
             return drafters.LookupDrafter(self.k or defaults.LOOKUP_K)
+        if self.kind == "suffix":
+            return drafters.SuffixDrafter.of(self.k or defaults.SUFFIX_K)
         drafter: Drafter
         if self.kind == "factory":
             checkpoint = self.draft_checkpoint and os.fspath(self.draft_checkpoint)
@@ -144,7 +146,7 @@ class DraftConfig(DraftSpec, DraftOptions):
 
     def _auto_depth(self, target: Model, model: Model | Heads | None) -> int | None:
         """The longest chain under `auto`. Other methods keep their own default depth."""
-        if self.tree or self.kind in ("lookup", "recycle"):
+        if self.tree or self.kind in ("lookup", "suffix", "recycle"):
             return None
         is_native = isinstance(target, Transformer) and target.is_native
         depth = defaults.NATIVE_AUTO_K if is_native else defaults.AUTO_K
@@ -154,7 +156,10 @@ class DraftConfig(DraftSpec, DraftOptions):
         predicts = self.kind in ("model", "self", "skip")
         fixed = self.kind == "recycle" or (predicts and self.tree and self.tree_shape == "fixed")
         needs = {
-            "tree": (self.kind not in ("none", "lookup"), "a draft model, skip or recycle"),
+            "tree": (
+                self.kind not in ("none", "lookup", "suffix"),
+                "a draft model, skip or recycle",
+            ),
             "tree_shape": (fixed, "a tree from a draft model or skip"),
             "tree_rates": (fixed, "a fixed tree"),
             "confidence": (predicts, "a draft model or skip"),

@@ -18,7 +18,7 @@ class DraftSpec:
     draft: str = "none"
 
     def __post_init__(self) -> None:
-        if self.copies_first and self.source in ("", "none", "lookup"):
+        if self.copies_first and self.source in ("", "none", "lookup", "suffix"):
             raise InputError(f"{self.draft!r} needs a model, recycle or skip after the +")
         if self.draft.endswith("+lookup") and not os.path.isdir(self.draft):
             raise InputError(f"lookup comes first: lookup+{self.draft.removesuffix('+lookup')}")
@@ -41,8 +41,8 @@ class DraftSpec:
 
     @functools.cached_property
     def kind(self) -> str:
-        """What `source` is: none, lookup, recycle, self, skip, factory or model."""
-        if self.source in ("none", "lookup", "recycle", "self"):
+        """What `source` is: none, lookup, suffix, recycle, self, skip, factory or model."""
+        if self.source in ("none", "lookup", "suffix", "recycle", "self"):
             return self.source
         if self.source.partition(":")[0] == "skip":
             return "skip"

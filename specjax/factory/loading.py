@@ -45,8 +45,8 @@ def load(target: Named, draft: Named | None = None, **options: Any) -> Engine:
     Args:
         target: A hub name, a folder or `random:SHAPE[:SEED]`.
         draft: A smaller model, named in the same way; a folder from `train`; or `lookup`,
-            `recycle`, `self`, `skip[:LAYERS]`, `lookup+MODEL` or `package.module:factory`. With
-            none, decoding is plain. docs/methods.md explains each.
+            `suffix`, `recycle`, `self`, `skip[:LAYERS]`, `lookup+MODEL` or
+            `package.module:factory`. With none, decoding is plain. docs/methods.md explains each.
         **options
 
     Returns:
@@ -258,8 +258,8 @@ def _open_draft(name: Named, target: Checkpoint) -> Checkpoint:
         if not is_bare_word:
             raise
         raise InputError(  # It may be a mistyped method.
-            f"{str(error).rstrip('.')}. A draft may also be lookup, recycle, self, skip or "
-            "package.module:factory."
+            f"{str(error).rstrip('.')}. A draft may also be lookup, suffix, recycle, self, skip "
+            "or package.module:factory."
         ) from error
 
 

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from specjax.core import theory
-from specjax.core.traits import depth_of, drafter_traits, without_auto
+from specjax.core.traits import depth_of, drafter_traits, learns, without_auto
 from specjax.engine import Completion, Engine
 from specjax.engine.tokenizing import TokenizedRequest
 from specjax.measure import timing
@@ -149,7 +149,7 @@ def compare(
         for repeat in range(repeats):
             # A drafter that learns across requests is copied for each repeat, so that it is never
             # timed on a prompt that it has already seen.
-            copies = [e.replace() if drafter_traits(e.drafter).remember else e for e in all_engines]
+            copies = [e.replace() if learns(e.drafter) else e for e in all_engines]
             for copy in set(copies) - set(all_engines):
                 timing.time_warm_up(copy, rows, shared)
             first_turn = repeat * len(batches)

@@ -25,6 +25,7 @@ from specjax.measure.requests import requests_or_samples
 from specjax.measure.shortlist import Keywords, Shortlist, as_arguments
 from specjax.options.fields import OptionSet, number, refuse_unknown
 from specjax.options.loading import LOAD, TUNE
+from specjax.settings import GUIDING
 from specjax.system import machine
 from specjax.system.interrupts import passing_interrupts
 from specjax.system.intervals import Interval
@@ -37,7 +38,7 @@ DRAFT_FREE = ("lookup", "recycle")
 MIN_SPEEDUP = 1.02  # A smaller gain than this is within the noise.
 # As shares of the budget: no way is prepared after the first, and no long shot after the second.
 PREPARING_SHARE, LONG_SHOT_SHARE = 0.6, 0.1
-TIMED = OptionSet(Settings, max_new_tokens=defaults.TIMED_TOKENS)
+TIMED = OptionSet(Settings, without=GUIDING, max_new_tokens=defaults.TIMED_TOKENS)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -44,7 +44,8 @@ class Kind:
     def checked(self, name: str, value: object) -> object:
         """Returns `value` as it is stored, or raises an `InputError` that calls it `name`."""
         value = plain(value)
-        with contextlib.suppress(TypeError, ValueError):  # As from comparing a whole array.
+        # As from comparing a whole array, or from JSON that is nested too deeply.
+        with contextlib.suppress(TypeError, ValueError, RecursionError):
             if self.accepts(value):
                 return self.store(value)
         raise InputError(f"{name} must be {self.expected}, not {reprlib.repr(value)}")

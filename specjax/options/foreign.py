@@ -45,7 +45,7 @@ UNSUPPORTED: dict[str, tuple[str, tuple[object, ...]]] = {
     "add_generation_prompt": ("use continue_final_message", (True,)),
     "logprobs": ("every completion has them, and --logprobs prints them", (False,)),
     "typical_p": ("there is no typical sampling", (1,)),
-    "response_format": ("there is no structured output", ({"type": "text"},)),
+    "response_format": ("use structured_outputs", ({"type": "text"},)),
     "tool_choice": ("the model decides whether to call one of the tools", ("auto",)),
     "functions": ("use tools", ()),
 }

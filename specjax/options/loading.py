@@ -166,6 +166,7 @@ class LoadOptions(ModelOptions, DraftOptions, _EngineOptions):
 
 # What each function takes. Its command takes the same.
 LOAD = OptionSet(LoadOptions)
+SERVE = OptionSet(LoadOptions, batch_size=defaults.SERVER_BATCH_SIZE)
 TUNE = OptionSet(
     LoadOptions,
     only=("batch_size", "dtype", "quantize", "kernel", "tokenizer", "generation_config", "mesh"),

@@ -9,6 +9,7 @@ from specjax.options.fields import Kind, is_list_of, is_number, optional, whole
 
 MAX_LISTED = 10_000  # The most tokens, or sequences of them, in one setting.
 MAX_NGRAM = 32
+MAX_GRAMMAR = 100_000  # In bytes of JSON.
 
 _is_id = whole(0).accepts
 
@@ -122,4 +123,38 @@ KEYWORDS = Kind(
     "NAME=VALUE",
     lambda value: VARIABLES.store(_keywords(value)),
     repeatable=True,
+)
+
+
+def _structure(value: Any) -> Any:
+    """Takes a mapping, its JSON, or KIND=VALUE. A schema may itself be JSON text, as in vLLM."""
+    if isinstance(value, str):
+        kind, _, text = value.partition("=")
+        if kind not in ("json", "regex", "choice", "grammar"):
+            return _structure(dict(json.loads(value)))
+        value = {kind: json.loads(text) if kind == "choice" else text}
+    value = dict(value)
+    return value | {"json": json.loads(value["json"])} if _is_text(value.get("json")) else value
+
+
+def _is_structure(value: Any) -> bool:
+    accepts = {
+        "json": dict.__instancecheck__,
+        "regex": _is_text,
+        "choice": lambda texts: is_list_of(_is_text, texts) and len(texts) > 0,
+        "grammar": _is_text,
+    }
+    [(kind, given)] = _structure(value).items()
+    size = len(json.dumps(given, ensure_ascii=False, allow_nan=False).encode())
+    return kind in accepts and accepts[kind](given) and size <= MAX_GRAMMAR
+
+
+STRUCTURE = optional(
+    Kind(
+        "one of json (a schema), regex, choice (a list of texts) or grammar, in up to "
+        f'{MAX_GRAMMAR} bytes: as {{"regex": "[0-9]+"}} or regex=[0-9]+',
+        _is_structure,
+        metavar="KIND=VALUE",
+        store=lambda value: json.dumps(_structure(value)),
+    )
 )

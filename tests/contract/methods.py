@@ -66,6 +66,7 @@ METHODS = {
     "bigram": (bigram, None),
     "lookup": (by_options("lookup", k=4), None),
     "lookup-block": (by_options("lookup", k=4), "block"),
+    "suffix": (by_options("suffix", k=4), None),
     "recycle": (by_options("recycle", k=3, tree=6), None),
     "skip": (by_options("skip:0m,1ac", k=3), None),
     "skip-tree": (by_options("skip:1-", k=2, tree=4), None),

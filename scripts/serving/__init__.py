@@ -1,0 +1,1 @@
+"""The server under load: beside llama.cpp, and over thousands of requests."""
