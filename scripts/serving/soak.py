@@ -64,7 +64,7 @@ def _case(engine: specjax.Engine, chance: random.Random, seed: int) -> Case:
     shared |= chance.choice(special + [{}] * 8)
     text = engine.generate(prompt, max_new_tokens=(limit := chance.randint(1, 40)), **shared).text
     special = [{"logprobs": 2}, {"prediction": {"type": "content", "content": text}}]
-    extra = chance.choice(special + [{}] * 8)
+    extra: Any = chance.choice(special + [{}] * 8)
     return {"prompt": prompt, "max_tokens": limit, **shared, **extra}, text
 
 

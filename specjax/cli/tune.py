@@ -16,14 +16,14 @@ from specjax.settings import GUIDING, Settings
 if TYPE_CHECKING:
     from specjax.measure import TuneReport
 
+_SETTINGS = OptionSet(Settings, without=GUIDING, max_new_tokens=defaults.TIMED_TOKENS)
+
 
 def tune(
     target: options.Target,
     source: options.PromptOptions,
     loading: Annotated[LoadOptions, TUNE],
-    settings: Annotated[
-        Settings, OptionSet(Settings, without=GUIDING, max_new_tokens=defaults.TIMED_TOKENS)
-    ],
+    settings: Annotated[Settings, _SETTINGS],
     draft: Annotated[
         list[str] | None, Option(metavar="SPEC", help="A draft to try. Repeatable.")
     ] = None,
@@ -35,7 +35,7 @@ def tune(
     """Find the fastest draft and options. Without prompts, built-in ones are used."""
     from specjax import measure
 
-    keywords = TUNE.select(vars(loading)) | vars(settings) | {"minutes": minutes}
+    keywords = TUNE.select(vars(loading)) | _SETTINGS.select(vars(settings)) | {"minutes": minutes}
     report = measure.tune(target, draft or (), source.requests(settings), **keywords)
     if json:
         terminal.print_json(report.settings | dataclasses.asdict(report))

@@ -38,7 +38,9 @@ def grammar_of(structured_outputs: str, drops_first_space: bool) -> str:
         if kind == "json":
             body = LLMatcher.grammar_from_json_schema(value, defaults=JSON_STYLE)
         elif kind == "choice":
-            body = f"start: {' | '.join(json.dumps(one, ensure_ascii=False) for one in value)}"
+            body = f"start: {' | '.join(map(json.dumps, value))}"
+        elif kind == "regex":  # Here \d is 0 to 9, as it is in a schema's pattern.
+            body = f"start: /{llguidance.regex_to_lark(value, 'd')}/"
         else:
             body = llguidance.grammar_from(kind, value)
         parts = json.loads(body)["grammars"] if body.startswith("{") else [{"lark_grammar": body}]
@@ -66,25 +68,27 @@ class Constraint:
     def __init__(
         self, grammar: str, tokenizer: Tokenizer, vocab_size: int, end_tokens: Sequence[int]
     ) -> None:
-        self._matcher = _compiled(grammar, tokenizer, vocab_size).deep_copy()
+        self._start = _compiled(grammar, tokenizer, vocab_size)
+        self._matcher, self._output = self._start.deep_copy(), list[int]()
         self._tokenizer, self._end_tokens = tokenizer, frozenset(end_tokens)
         self._ends = np.zeros(mask_words(vocab_size), np.uint32)
+        self._last_word = (1 << vocab_size % 32) - 1  # Its bits that stand for tokens.
         for token in end_tokens:
             self._ends[token // 32] |= 1 << token % 32
 
-    @property
-    def error(self) -> InputError | None:
-        """Why the output cannot go on, if that is so. Its masks are then empty."""
-        if not self._matcher.is_error():
+    def why_stuck(self) -> str | None:
+        """Says why no token is allowed next, or returns None if one is."""
+        if self._mask().any():
             return None
         cause = self._matcher.get_error().partition("\n")[0]
-        if "NoExtension" in cause:
-            cause = "the tokenizer has no token for the text that must come next"
-        return InputError(f"structured_outputs: {cause}")
+        if not cause:
+            return "only an end token fits next, and the text is not complete"
+        return "no token of the model's fits next" if "NoExtension" in cause else cause
 
     def add(self, tokens: Sequence[int]) -> None:
         """Moves past some tokens of the output."""
-        self._matcher.consume_tokens([one for one in tokens if one not in self._end_tokens])
+        self._matcher.consume_tokens(text := [one for one in tokens if one not in self._end_tokens])
+        self._output += text
 
     def forced(self) -> list[int]:
         """Returns the likeliest tokens for the text that must come next, if there is any."""
@@ -103,23 +107,29 @@ class Constraint:
             parents: The node that each of them follows. The root is node 0.
         """
 
-        def visit(node: int) -> None:
-            mask, is_complete = masks[node], self._matcher.is_accepting()
-            if self._matcher.is_stopped():
-                mask[:] = 0
-            else:
-                llguidance.numpy.fill_next_token_bitmask(self._matcher, masks.view(np.int32), node)
-            mask[:] = mask | self._ends if is_complete else mask & ~self._ends
+        def visit(node: int, path: list[int]) -> None:
+            masks[node] = self._mask()
             for child, (token, parent) in enumerate(zip(tokens, parents, strict=False), 1):
-                is_allowed = parent == node and int(mask[token // 32]) >> token % 32 & 1
+                is_allowed = parent == node and int(masks[node, token // 32]) >> token % 32 & 1
                 if is_allowed and token not in self._end_tokens:
                     self._matcher.consume_token(token)
-                    visit(child)
+                    visit(child, [*path, token])
                     self._matcher.rollback(1)
+                    # A matcher never leaves a dead end, which the output may well not enter.
+                    if self._matcher.is_error():
+                        self._matcher = self._start.deep_copy()
+                        self._matcher.consume_tokens(self._output + path)
 
-        visit(0)
+        visit(0, [])
+
+    def _mask(self) -> np.ndarray:
+        mask, is_complete = np.zeros_like(self._ends), self._matcher.is_accepting()
+        if not self._matcher.is_stopped():
+            llguidance.numpy.fill_next_token_bitmask(self._matcher, mask.view(np.int32)[None])
+        mask[-1] &= self._last_word
         if self._matcher.is_error():
-            masks[:] = 0
+            return np.zeros_like(mask)
+        return mask | self._ends if is_complete else mask & ~self._ends
 
 
 def mask_words(vocab_size: int) -> int:

@@ -66,6 +66,7 @@ class RequestState:
     stream: bool = False
     group: object = None
     completion: Completion | None = None
+    dead_end: str | None = None  # Why its grammar has allowed no token, if it ended so.
     cached_tokens: int = 0
     # An entry for each token, under the names of the fields of `Log` and `Details`.
     _log: dict[str, list] = dataclasses.field(default_factory=lambda: collections.defaultdict(list))
@@ -108,6 +109,8 @@ class RequestState:
         for guide in (self.constraint, self._prediction):
             if guide is not None:
                 guide.add(report.log.token[slot, :count].tolist())
+        if finish == Finish.ERROR and self.constraint:
+            self.dead_end = self.constraint.why_stuck()
         if finish != Finish.RUNNING:
             self.completion = self._completed(_REASONS[finish])
 
@@ -116,10 +119,9 @@ class RequestState:
         tokens = self._log["token"][self._reported :]
         if self.completion is None and not (self.stream and tokens):
             return None
-        has_failed = self.completion is not None and self.completion.finish_reason == "error"
-        if has_failed and self.constraint and (error := self.constraint.error):
-            named = InputError(f"prompt {self.request.id!r}: {error}")
-            return RequestOutput(self.id, self.request, error=named)
+        if self.dead_end:
+            error = InputError(f"prompt {self.request.id!r}: structured_outputs: {self.dead_end}")
+            return RequestOutput(self.id, self.request, error=error)
         new, self._reported = slice(self._reported, None), self._reported + len(tokens)
         text = "" if self.detokenizer is None else self.detokenizer.release()
         return RequestOutput(

@@ -331,8 +331,7 @@ class Scheduler:
             self._end_late_start()
         for slot, one in ended.items():
             assert one.completion is not None
-            is_grammars_fault = one.constraint and one.constraint.error  # Its output says so.
-            if one.completion.finish_reason == "error" and not is_grammars_fault:
+            if one.completion.finish_reason == "error" and not one.dead_end:
                 logger.error(FAILED, one.request.id)
             text = one.request.prompt + one.completion.tokens
             self._prefix_cache.keep_row(text, self._batch.state, slot)

@@ -1,12 +1,13 @@
 """Turns each output of the scheduler into the next piece of a choice."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from specjax.checkpoints import Tokenizer
 from specjax.checkpoints.tokenizers import token_bytes
 from specjax.engine import RequestOutput
+from specjax.engine.detokenizer import IncrementalDetokenizer
 from specjax.engine.scoring import Scored
 from specjax.engine.tokenizing import TokenizedRequest
 from specjax.server.errors import ApiError
@@ -45,9 +46,13 @@ class Spelling:
             for token, logprob, top in zip(ids, logprobs, tops or [{}] * len(ids), strict=True)
         ]
 
-    def of_prompt(self, prompt: list[int], scored: Scored) -> list[Token]:
+    def echoed(self, text: str, prompt: list[int], scored: Scored) -> "Piece":
+        """Returns a prompt as a piece. Its text need not show a start token."""
         tops = [{}, *scored.top_logprobs] if scored.top_logprobs else None
-        return self.tokens(prompt, [None, *scored.logprobs], tops)
+        shows_all = self._tokenizer.decode_all(prompt) == text
+        detokenizer = IncrementalDetokenizer(self._tokenizer, keep_special=shows_all)
+        tokens = self.tokens(prompt, [None, *scored.logprobs], tops)
+        return Piece(0, text, tokens, list(_offsets(prompt, detokenizer, 0)))
 
     def _token(self, token: int, logprob: float | None, top: Sequence[Token] = ()) -> Token:
         data = self._bytes.get(token) or self._tokenizer.decode_all([token]).encode()
@@ -62,7 +67,7 @@ class Piece:
         index: The choice's.
         text: Its text.
         tokens: Its tokens, if their logprobs are wanted.
-        offset: The length of the text of the choice's tokens before these.
+        offsets: Where each of them starts in the choice's text.
         tool_calls: The choice's calls, which come with its last piece.
         finish_reason: Only the last piece has one.
     """
@@ -70,7 +75,7 @@ class Piece:
     index: int
     text: str = ""
     tokens: list[Token] | None = None
-    offset: int = 0
+    offsets: list[int] = dataclasses.field(default_factory=list)
     tool_calls: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     finish_reason: str | None = None
 
@@ -78,10 +83,17 @@ class Piece:
 def joined(pieces: Sequence[Piece]) -> Piece:
     """Returns the whole choice, given all its pieces."""
     last, text = pieces[-1], "".join(piece.text for piece in pieces)
-    tokens = [token for piece in pieces for token in piece.tokens or ()]
-    return dataclasses.replace(
-        last, text=text, tokens=None if last.tokens is None else tokens, offset=0
+    tokens = (
+        None if last.tokens is None else [one for piece in pieces for one in piece.tokens or ()]
     )
+    offsets = [offset for piece in pieces for offset in piece.offsets]
+    return dataclasses.replace(last, text=text, tokens=tokens, offsets=offsets)
+
+
+def _offsets(ids: list[int], detokenizer: IncrementalDetokenizer, start: int) -> Iterator[int]:
+    for token in ids:
+        yield start + len(detokenizer.text)
+        detokenizer.add(token)
 
 
 @dataclasses.dataclass
@@ -93,19 +105,20 @@ class Choice:
         row: Its request.
         spelling: With it, pieces have their tokens.
         calling: With it, text that may be a tool call is held back until the end.
-        echo: The prompt's text and tokens, if they go before its first piece.
+        detokenizer: With it, they have their offsets.
+        echo: The prompt, if it goes before its first piece.
     """
 
     index: int
     row: TokenizedRequest
     spelling: Spelling | None
     calling: ToolCalling | None
-    echo: tuple[str, Sequence[Token]] = ("", ())
+    detokenizer: IncrementalDetokenizer | None = None
+    echo: Piece = dataclasses.field(default_factory=lambda: Piece(0))
     generated: int = 0
     last: RequestOutput | None = None
     _text: str = ""
     _shown: int = 0
-    _offset: int = 0
 
     def take(self, output: RequestOutput) -> Piece:
         """Returns the piece that an output adds, or raises the error that it reports."""
@@ -114,25 +127,27 @@ class Choice:
         reason = output.completion.finish_reason if output.completion else None
         if reason == "error":
             raise ApiError("the target's logits are not finite", status=500)
-        self.last, self.generated = output, self.generated + len(output.tokens)
+        is_first, self.last = self.last is None, output
+        self.generated = self.generated + len(output.tokens)
         self._text += output.text
         content, calls = self._text, list[dict[str, Any]]()
         if self.calling and reason:
             content, calls = self.calling.split(content)
         elif self.calling:
             content = content[: self.calling.safe_to_show(content)]
-        (text, tokens), self.echo = self.echo, ("", ())
-        piece = Piece(self.index, text + content[self._shown :], None, self._offset, calls)
-        self._shown = len(content)
+        piece, self._shown = (
+            Piece(self.index, content[self._shown :], tool_calls=calls),
+            len(content),
+        )
         if self.spelling:
-            new = self.spelling.tokens(output.tokens, output.logprobs, output.top_logprobs)
-            piece.tokens = [*tokens, *new]
-            self._offset += sum(len(token.text) for token in piece.tokens)
+            piece.tokens = self.spelling.tokens(output.tokens, output.logprobs, output.top_logprobs)
+        if self.detokenizer:
+            piece.offsets += _offsets(output.tokens, self.detokenizer, len(self.echo.text))
         if reason:
             piece.finish_reason = (
                 "length" if reason == "length" else "tool_calls" if calls else "stop"
             )
-        return piece
+        return joined([self.echo, piece]) if is_first else piece
 
 
 def usage_of(choices: Sequence[Choice], samples: int) -> dict[str, Any]:

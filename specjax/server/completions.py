@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from specjax.engine import RequestOutput
+from specjax.engine.tokenizing import TokenizedRequest
 from specjax.server.choices import Choice, Piece, Spelling
 from specjax.server.errors import ApiError, Json, as_api_error
 from specjax.server.protocol import MAX_CHOICES, ChatGeneration, TextGeneration
@@ -77,15 +78,23 @@ class Completions:
         rows = await asyncio.to_thread(self._reader.rows, body, calling)
         spelling = None if body.top is None else self._spelling
         choices = [Choice(index, row, spelling, calling) for index, row in enumerate(rows)]
-        for at, prompt in enumerate(body.prompts if getattr(body, "echo", False) else ()):
-            row = rows[at * body.n]
-            text = prompt if isinstance(prompt, str) else self._reader.tokenizer.decode_all(prompt)
-            tokens = (
-                spelling.of_prompt(row.prompt, await self._worker.score(row)) if spelling else []
-            )
-            for choice in choices[at * body.n :][: body.n]:
-                choice.echo = text, tokens
+        if isinstance(body, TextGeneration):
+            for choice in choices if spelling else ():
+                choice.detokenizer = self._reader.detokenizer(choice.row)
+            for at, prompt in enumerate(body.prompts if body.echo else ()):
+                echo = await self._echo(prompt, rows[at * body.n], spelling)
+                for choice in choices[at * body.n :][: body.n]:
+                    choice.echo = echo
         return choices
+
+    async def _echo(
+        self, prompt: str | list[int], row: TokenizedRequest, spelling: Spelling | None
+    ) -> Piece:
+        text = prompt if isinstance(prompt, str) else self._reader.tokenizer.decode_all(prompt)
+        if spelling is None:
+            return Piece(0, text)
+        scored = await self._worker.score(row)
+        return await asyncio.to_thread(spelling.echoed, text, row.prompt, scored)
 
     async def _pieces(
         self, choices: Sequence[Choice], arrived: float

@@ -32,6 +32,8 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "function_call": ("none",),
     "bad_words": ([],),
     "priority": (0,),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
     "echo": (False,),
 }
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
@@ -95,6 +97,13 @@ class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
+    def wanted_schema(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise ApiError("response_format needs its json_schema", "response_format")
+        return self.json_schema.schema_
+
 
 class TextPart(Body):
     type: Literal["text"]
@@ -153,6 +162,7 @@ class TextGeneration(Generation):
     prompt: str | list[str] | list[int] | list[list[int]]
     logprobs: Top | None = None
     echo: bool = False
+    add_special_tokens: Literal[True] = True
 
     @property
     def prompts(self) -> list[Any]:

@@ -7,6 +7,7 @@ from specjax.checkpoints import ByteTokenizer, Tokenizer
 from specjax.checkpoints.generation_config import GenerationConfig
 from specjax.checkpoints.hub_tokenizer import HubTokenizer
 from specjax.engine import Engine, Request
+from specjax.engine.detokenizer import IncrementalDetokenizer
 from specjax.engine.seeds import seed_at
 from specjax.engine.tokenizing import TokenizedRequest, samples_of
 from specjax.errors import InputError
@@ -71,6 +72,10 @@ class RequestReader:
                 raise _about_a_prompt(str(error), field, given) from None
         return rows
 
+    def detokenizer(self, row: TokenizedRequest) -> IncrementalDetokenizer | None:
+        """Returns one that gives the row's text, with no regard for its stop strings."""
+        return self._rows.detokenizer(row, stops=False)
+
     def _sampling(self, body: Generation) -> Given:
         stops = [body.stop] if isinstance(body.stop, str) else body.stop or []
         given: Given = {name: (name, getattr(body, name)) for name in _SAME_NAME} | {
@@ -123,15 +128,12 @@ def _guidance(body: Generation, calling: ToolCalling | None) -> Given:
     structures: dict[str, Any] = {}
     if body.structured_outputs:
         structure = {kind: one for kind, one in body.structured_outputs.items() if one is not None}
-        structures["structured_outputs"] = structure
-    if body.response_format.type == "json_object":
-        structures["response_format"] = {"json": {"type": "object"}}
-    elif body.response_format.type == "json_schema":
-        if body.response_format.json_schema is None:
-            raise ApiError("response_format needs its json_schema", "response_format")
-        structures["response_format"] = {"json": body.response_format.json_schema.schema_}
+        is_object = structure == {"json_object": True}
+        structures["structured_outputs"] = {"json": {"type": "object"}} if is_object else structure
     if calling:
         structures["tools"] = calling.grammar and {"grammar": calling.grammar}
+    elif (schema := body.response_format.wanted_schema()) is not None:
+        structures["response_format"] = {"json": schema}
     if len(structures) > 1:
         raise ApiError(f"{' and '.join(structures)} cannot be used together", min(structures))
     given: Given = {"structured_outputs": structures.popitem()} if structures else {}

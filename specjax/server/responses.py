@@ -1,7 +1,6 @@
 """The JSON of a response, whole or as a stream of events."""
 
 import collections
-import itertools
 import json
 import secrets
 import time
@@ -111,10 +110,9 @@ def _text_logprobs(piece: Piece) -> Object | None:
 
     if piece.tokens is None:
         return None
-    texts = [token.text for token in piece.tokens]
     return {
-        "tokens": texts,
+        "tokens": [token.text for token in piece.tokens],
         "token_logprobs": [token.logprob for token in piece.tokens],
         "top_logprobs": list(map(top, piece.tokens)),
-        "text_offset": list(itertools.accumulate(map(len, texts), initial=piece.offset))[:-1],
+        "text_offset": piece.offsets,
     }

@@ -157,7 +157,7 @@ def test_the_space_that_sentencepiece_drops_is_no_part_of_the_text(tmp_path):
     outputs = {}
     while scheduler.has_requests:
         outputs |= {one.id: one for one in scheduler.step()}
-    assert "no token for the text" in str(outputs[0].error)
+    assert "no token of the model's fits" in str(outputs[0].error)
     assert outputs[1].text == "no"
 
 
@@ -172,6 +172,30 @@ def test_every_node_of_a_tree_gets_the_mask_of_its_own_path():
             [PIECES[at] for at in range(6) if mask >> at & 1] for mask in masks[:, 0].tolist()
         ]
         assert allowed == [["a", "b", "ab"], ["b"], [""], PIECES, ["c"], PIECES, [""], PIECES]
+
+
+def test_a_dead_end_harms_only_an_output_that_enters_it():
+    engine = Engine(toys.scripted([2, END], len(PIECES)), None, LETTERS, (END,))
+    structure = {"structured_outputs": {"choice": ["b", "cax"]}}
+    assert engine.generate([1], predicted_output="caab", **structure).text == "b"
+    with pytest.raises(InputError, match="no token of the model's fits"):
+        engine.generate([1], logit_bias={4: 9}, **structure)
+    with pytest.raises(InputError, match="only an end token fits"):
+        engine.generate([1], structured_outputs="regex=ca", end_tokens=[1])
+
+
+@pytest.mark.parametrize(
+    ("structure", "text"),
+    [
+        ({"choice": ['\x7f"/😀']}, '\x7f"/😀'),
+        ({"regex": r"^a/\d$"}, "a/7"),
+        ('grammar=root ::= "x"', "x"),
+    ],
+    ids=["choice", "regex", "gbnf"],
+)
+def test_text_in_a_structure_stays_text_and_a_digit_is_ascii(structure, text):
+    favoured = {0xD9 + 3: 99, ord("7") + 3: 50}  # Arabic digits start with that byte.
+    assert sampler().generate("a", structured_outputs=structure, logit_bias=favoured).text == text
 
 
 def test_a_tokens_bytes_need_not_be_a_character():

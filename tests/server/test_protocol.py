@@ -131,6 +131,12 @@ def test_echo_scores_prompts_as_lm_eval_needs(client):
     )
 
 
+def test_offsets_count_characters_of_the_text(client):
+    fields = {"echo": True, "logprobs": 0, "max_tokens": 2, "logit_bias": {"100": 100}}
+    [found] = client.complete("日é", **fields).choices
+    assert (found.text, found.logprobs.text_offset) == ("日éaa", [0, 0, 0, 1, 1, 2, 3])
+
+
 def test_logprobs_are_the_targets_whatever_the_bias_and_the_temperature(client):
     fields = {"temperature": 0.5, "seed": 3, "logit_bias": {"198": 3, "1": -100}}
     done = engine().generate("a", chat=True, max_new_tokens=20, top_logprobs=3, **fields)

@@ -15,7 +15,7 @@ LLAMA = CALL.replace("arguments", "parameters")
 
 
 def calling(template="<tool_call>", strict=False, **fields):
-    schema = {"properties": {"n": {"type": "integer"}}}
+    schema = {"properties": {"n": {"type": "integer"}}} | ({} if strict else {"not": {"const": 1}})
     tools = [
         {"type": "function", "function": {"name": "f", "parameters": schema, "strict": strict}}
     ]
@@ -23,31 +23,36 @@ def calling(template="<tool_call>", strict=False, **fields):
 
 
 @pytest.mark.parametrize(
-    ("text", "content", "count"),
+    ("template", "text", "content", "count"),
     [
-        (TAGGED, "", 1),
-        (f"Let me see.\n{TAGGED}\n{TAGGED}", "Let me see.\n", 2),
-        (LLAMA, "", 1),
-        (f" [{CALL}, {CALL}]", "", 2),
-        (f"[1] says {TAGGED}", "[1] says ", 1),
-        ("a < b", None, 0),
-        ('{"name": "Ada"}', None, 0),
-        (TAGGED[:-16], None, 0),
-        (TAGGED.replace('"f"', '"other"'), None, 0),
+        ("<tool_call>", TAGGED, "", 1),
+        ("<tool_call>", f"Let me see.\n{TAGGED}\n{TAGGED}", "Let me see.\n", 2),
+        ("<tool_call>", f"[1] says {TAGGED} then {TAGGED}", "[1] says then ", 2),
+        ("<tool_call>", TAGGED[:-1], "", 1),
+        ("<tool_call>", TAGGED + TAGGED[:20], TAGGED[:20], 1),
+        ("<tool_call>", "a < b", None, 0),
+        ("<tool_call>", CALL, None, 0),
+        ("<tool_call>", TAGGED.replace('"f"', '"other"'), None, 0),
+        ("", LLAMA, "", 1),
+        ("", f" [{CALL}, {CALL}]", "", 2),
+        ("", f"{CALL}; {CALL}", "", 2),
+        ("", '{"name": "f", "description": "A tool"}', None, 0),
+        ("", "[]", None, 0),
     ],
 )
-def test_calls_are_found_and_no_part_of_one_is_streamed(text, content, count):
-    found, calls = calling().split(text)
+def test_calls_are_found_and_no_part_of_one_is_streamed(template, text, content, count):
+    found, calls = calling(template).split(text)
     assert found == (text if content is None else content)
     assert [one["function"] for one in calls] == [{"name": "f", "arguments": '{"n": 1}'}] * count
-    shown = [calling().safe_to_show(text[:size]) for size in range(len(text) + 1)]
+    shown = [calling(template).safe_to_show(text[:size]) for size in range(len(text) + 1)]
     assert shown == sorted(shown)
     assert found.startswith(text[: shown[-1]])
-    assert len(calling(parallel_tool_calls=False).split(text)[1]) == min(count, 1)
+    assert len(calling(template, parallel_tool_calls=False).split(text)[1]) == min(count, 1)
 
 
-def test_plain_text_is_streamed_at_once():
-    assert calling().safe_to_show("It is") == 5
+@pytest.mark.parametrize("template", ["<tool_call>", ""])
+def test_plain_text_is_streamed_at_once(template):
+    assert calling(template).safe_to_show("[1] It") == 6
 
 
 def allows(calling, text):
@@ -67,6 +72,7 @@ def test_the_grammars_allow_only_the_models_own_form():
     for one, expected in (
         (calling(tool_choice="required"), [1, 1, 0, 0, 0, 0]),
         (calling(tool_choice="required", parallel_tool_calls=False), [1, 0, 0, 0, 0, 0]),
+        (calling(response_format={"type": "json_object"}), [1, 1, 0, 0, 0, 1]),
         (calling(strict=True), [1, 1, 1, 1, 0, 1]),
         (calling('"parameters": ', tool_choice="required"), [0, 0, 0, 0, 0, 1]),
     ):
