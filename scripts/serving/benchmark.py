@@ -38,7 +38,7 @@ LLAMA_METHODS = ("plain", "draft K = 3", "draft K up to 8")
 EDITS = (
     "Rename the method worth to total_value.",
     "Change the default of least from 5 to 10.",
-    "Raise LookupError in place of KeyError.",
+    "Rename the method report to summary.",
 )
 Ask = Callable[[dict[str, Any]], Reply]
 Side = Callable[[], contextlib.AbstractContextManager[Ask]]

@@ -24,7 +24,7 @@ from specjax.cli.terminal import print_json
 
 TARGET, DRAFT = "random:llama-tiny", "random:llama-tiny:1"
 DISTINCT, PARTS = 300, 10
-BAD = [
+BAD: list[dict[str, Any]] = [
     {"temperature": -1},
     {"max_tokens": 10**6},
     {"best_of": 3},

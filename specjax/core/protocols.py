@@ -151,6 +151,9 @@ class AdaptiveDrafter(Drafter, Protocol):
     def is_useless(self, costs: np.ndarray) -> bool:
         """Returns whether its drafts have failed too often lately for any size to pay."""
 
+    def pays_under_load(self, costs: np.ndarray, rows: int, batch: int) -> bool:
+        """Returns whether some size would gain enough, with so many rows of a batch running."""
+
     def width(self, batch: int) -> int:
         """Returns the most tokens that a CPU drafts for each row of such a batch."""
 

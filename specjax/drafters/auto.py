@@ -30,6 +30,7 @@ MEMORY = 0.995  # For each round. Failures fade, so a draft that was dropped get
 ASSUMED_COST = 0.15  # Of a drafted token, in plain steps, where none has been measured.
 ROW_TRUST, ROW_MEMORY = 3.0, 0.95  # The same two, for a row's own record. The first is in tokens.
 ENOUGH_TRIES = 3.0  # A draft that has failed so often lately need not read a prompt.
+LEAST_GAIN = 1.1  # A smaller speed-up would not make up for reading the prompts.
 
 
 class Tally(struct.PyTreeNode):
@@ -184,6 +185,13 @@ class AutoDrafter(struct.PyTreeNode):
             return False
         tokens = 1 + accepted[0] / offered[0] * np.arange(self.size + 1)
         return bool((tokens * costs[:, :1] <= costs).all())
+
+    def pays_under_load(self, costs: np.ndarray, rows: int, batch: int) -> bool:
+        """Returns whether some size would gain enough, with so many rows of a batch running."""
+        offered, accepted = (np.asarray(one)[:1].sum() for one in vars(self.tally).values())
+        rate = (accepted + TRUST * FIRST_CHANCE) / (offered + TRUST)
+        cost = costs[0] + (costs[1] - costs[0]) * (rows - 1) / max(1, batch - 1)
+        return bool((np.cumsum(rate ** np.arange(len(cost))) * cost[0] > LEAST_GAIN * cost).any())
 
     def propose(self, state: AutoState, turn: Turn) -> tuple[Draft, AutoState]:
         if turn.straight_line:

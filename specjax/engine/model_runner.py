@@ -145,12 +145,18 @@ class ModelRunner:
         self._abstract_state(shape, arguments)
         return self._with_costs(self._launcher.call(self._start, shape.batch, *arguments))
 
-    def wants_draft(self, batch: int) -> bool:
-        """Returns whether the draft model should read the next prompts for a batch of that size."""
+    def wants_draft(self, batch: int, load: int = 1) -> bool:
+        """Returns whether the draft model should read the next prompts for a batch of that size.
+
+        A server's `load` is how many of the rows are expected to stay in use.
+        """
         if not self.can_skip_draft or (auto := drafter_traits(self.drafter).auto_drafter) is None:
             return True
         costs = self.costs.get(batch, auto.costs)
-        return costs is None or not auto.is_useless(np.asarray(costs))
+        if costs is None:
+            return True
+        pays = load == 1 or auto.pays_under_load(np.asarray(costs), load, batch)
+        return pays and not auto.is_useless(np.asarray(costs))
 
     def prefill_target(
         self, requests: Sequence[TokenizedRequest], shape: Shape, room: int, layers: tuple[int, ...]

@@ -8,7 +8,7 @@ from specjax.engine.tokenizing import TokenizedRequest
 
 
 class PendingPrefill:
-    """A prompt on its way to a batch of the given shape.
+    """A prompt on its way to a batch of the given shape. `load` is that of `wants_draft`.
 
     Attributes:
         chunks_left: How many chunks are still to be read, by the target's count.
@@ -16,13 +16,18 @@ class PendingPrefill:
     """
 
     def __init__(
-        self, runner: ModelRunner, cache: PrefixCache, request: TokenizedRequest, shape: Shape
+        self,
+        runner: ModelRunner,
+        cache: PrefixCache,
+        request: TokenizedRequest,
+        shape: Shape,
+        load: int,
     ) -> None:
         self.request, self.shape, self._runner, self._cache = request, shape, runner, cache
         self._prefixes, self.reused = cache.find(request.prompt, shape.prompt)
         self.chunks_left = runner.count_chunks(len(request.prompt), self.reused)
         self._state: State | None = None
-        self._with_draft = runner.wants_draft(shape.batch)
+        self._with_draft = runner.wants_draft(shape.batch, load)
 
     @property
     def can_start_late(self) -> bool:

@@ -217,7 +217,10 @@ class Scheduler:
         if self._batch is None and self._start_side_by_side(shape):
             return
         if self._prefill is None or self._prefill.shape != shape:
-            self._prefill = PendingPrefill(self._runner, self._prefix_cache, first.request, shape)
+            load = min(shape.batch, len(self._unfinished)) if self._smallest else 1
+            self._prefill = PendingPrefill(
+                self._runner, self._prefix_cache, first.request, shape, load
+            )
         if in_chunks and self._prefill.chunks_left > 1:
             self._prefill.read_chunk()
             return

@@ -95,7 +95,7 @@ def test_a_prefix_that_the_draft_skipped_is_read_when_it_is_wanted_again(monkeyp
     drafter = AutoDrafter.of(toys.drafting(model, 3), jnp.float32([[1, 1.1, 1.2, 1.3]] * 2))
     auto, prompt = Engine(model, drafter), list(range(5, 45))
     with monkeypatch.context() as patch:
-        patch.setattr(auto.runner, "wants_draft", lambda batch: False)
+        patch.setattr(auto.runner, "wants_draft", lambda *_: False)
         skipped = auto.generate(prompt, max_new_tokens=10)
     done = auto.generate([*prompt, *skipped.tokens, 7], max_new_tokens=20)
     assert auto.prefix_cache.reused_tokens > 40

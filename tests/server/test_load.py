@@ -6,12 +6,14 @@ import subprocess
 import sys
 import threading
 
+import numpy as np
 import openai
 import pytest
 
 import specjax
 from specjax import Engine, InputError, Request, Settings
 from specjax.checkpoints import ByteTokenizer
+from specjax.drafters import AutoDrafter
 from specjax.engine.model_runner import ModelRunner
 from specjax.engine.packing import Shape
 from specjax.options.serving import ServerOptions
@@ -193,3 +195,19 @@ def test_the_batch_shrinks_with_the_load_and_each_row_keeps_its_tokens(family):
         sizes.append(scheduler._batch and scheduler._batch.shape.batch)
     assert tokens == [one.tokens for one in engine.replace(batch_size=1).generate(requests)]
     assert list(dict.fromkeys(sizes)) == [8, 4, 1, None]
+
+
+@pytest.mark.thorough
+def test_the_draft_reads_no_prompt_under_a_load_at_which_it_cannot_pay():
+    target, costs = toys.tiny("llama"), np.float32([[1, 1.1, 1.2], [1, 2, 3]])
+    engine = Engine(target, AutoDrafter.of(toys.drafting(target, 2), costs), batch_size=4)
+
+    def drafted(count):
+        scheduler, total = engine.new_scheduler(Shape(1, 64, 128)), 0
+        for at in range(count):
+            scheduler.add(Request([5 + at, 6], Settings(max_new_tokens=8 + 20 * (at == 0))))
+        while scheduler.has_requests:
+            total += sum(one.completion.drafted for one in scheduler.step() if one.finished)
+        return total
+
+    assert drafted(4) == 0 < drafted(2)
