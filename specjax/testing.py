@@ -25,7 +25,8 @@ from specjax.engine import Completion, Engine, Request, Settings
 from specjax.engine.packing import Shape
 from specjax.errors import InputError
 from specjax.factory.meshes import make_mesh
-from specjax.models import SHAPES, Partitioning, Transformer
+from specjax.families.family import random_shapes
+from specjax.models import Partitioning, Transformer
 
 __all__ = ["BrokenContractError", "Contract", "tiny_checkpoint"]
 
@@ -50,7 +51,7 @@ def tiny_checkpoint(family: str) -> Checkpoint:
     """Returns the contract's target as a checkpoint, for example to train a draft for it.
 
     Args:
-        family: "t5", "llama" or "gpt2".
+        family: "t5", "llama", "gpt2", or any other that has a shape `random:FAMILY-tiny`.
 
     Returns:
         A tiny model of that family, with fixed random weights and a vocabulary of four tokens.
@@ -58,9 +59,10 @@ def tiny_checkpoint(family: str) -> Checkpoint:
     Raises:
         InputError: If the family is not one of those.
     """
-    if family not in FAMILIES:
-        raise InputError(f"family must be one of {', '.join(FAMILIES)}, not {family!r}")
-    config: Any = SHAPES[f"{family}-tiny"]
+    known = [name.removesuffix("-tiny") for name in random_shapes() if name.endswith("-tiny")]
+    if family not in known:
+        raise InputError(f"family must be one of {', '.join(known)}, not {family!r}")
+    config: Any = random_shapes()[f"{family}-tiny"]
     narrow = {"width": 16, "mlp_width": 16} | ({} if family == "gpt2" else {"head_size": 4})
     config = dataclasses.replace(config, vocab_size=VOCAB_SIZE, **narrow)
     return open_checkpoint(f"random:{family}-tiny").with_weights(config, RandomWeights(0))
@@ -80,7 +82,7 @@ class Contract:
     Attributes:
         make_drafter: A function that builds the drafter, given the target.
         verifier: The verifier to test. The default is the one that an `Engine` would choose.
-        family: The target's family: "t5", "llama" or "gpt2".
+        family: The target's family, as in `tiny_checkpoint`.
         kernel: The target's kernels. On a CPU, "xla" tests a GPU's programs and "pallas" a TPU's.
     """
 

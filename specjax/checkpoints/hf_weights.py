@@ -114,7 +114,12 @@ class SafetensorsWeights:
         index = (slice(start + index[0].start, start + index[0].stop), *index[1:])
         if self._is_transposed(path):
             return _read(self._tensors[name], index[::-1]).T
-        return _read(self._tensors[name], index)
+        values, offset = _read(self._tensors[name], index), self._family.norm_offset
+        return (
+            values.astype(np.float32) + offset
+            if offset and path.endswith("norm.weight")
+            else values
+        )
 
     @property
     def identity(self) -> object:
@@ -122,7 +127,7 @@ class SafetensorsWeights:
         stamps = self._first_stamps
         if stamps is None or stamps != file_stamps(self._files):
             return None
-        return stamps, self._sources, self._family.transposed_blocks
+        return stamps, self._sources, self._family.transposed_blocks, self._family.norm_offset
 
     def _names(self, path: str) -> list[str]:
         """Returns the names that a checkpoint may have for the weight at `path`."""

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from specjax.errors import InputError
 from specjax.kernels import build
 from specjax.kernels.backend import CPU_XLA, Backend
+from specjax.models.gemma import GemmaConfig
 from specjax.models.heads import HeadsConfig
 
 logger = logging.getLogger(__name__)
@@ -55,8 +56,14 @@ def backend_for(device: Any, kernel: str, dtype: str, configs: Sequence, on_mesh
         raise InputError(
             "the native kernel is for bfloat16 on a CPU, with no mesh; use kernel 'auto' or 'xla'"
         )
+    models = [one.target if isinstance(one, HeadsConfig) else one for one in configs]
+    has_caps = any(isinstance(one, GemmaConfig) and one.score_cap for one in models)
+    if has_caps and kernel in ("cudnn", "pallas"):
+        raise InputError(
+            f"{kernel} attention has no soft cap, which Gemma 2 needs; use kernel 'auto' or 'xla'"
+        )
     if kernel == "cudnn" or (kernel == "pallas" and default.platform == "gpu"):
-        _require_fit(kernel, dtype, device, configs)
+        _require_fit(kernel, dtype, device, models)
     if kernel == "auto":
         return default
     # On a CPU, a kernel that is asked for by name runs the programs of its accelerator.
@@ -102,7 +109,7 @@ def _require_fit(kernel: str, dtype: str, device: Any, configs: Sequence) -> Non
             f"{kernel} attention needs bfloat16 and an NVIDIA card {described}, and this "
             f"is {dtype} on {device.device_kind}; use kernel 'auto' or 'xla'"
         )
-    for config in (one.target if isinstance(one, HeadsConfig) else one for one in configs):
+    for config in configs:
         if config.head_size not in sizes:
             raise InputError(
                 f"{kernel} attention takes heads whose size is a multiple of {sizes.step}, up to "

@@ -15,6 +15,7 @@ from flax import struct
 from jax.typing import DTypeLike
 
 from specjax.core import Output, Prefill, Tokens, Tree, row_state
+from specjax.kernels.attention import soft_cap
 from specjax.kernels.layouts import Weight, select_outputs, take_rows
 from specjax.kernels.matmul import Multiply, matmul
 from specjax.models import Transformer
@@ -61,6 +62,7 @@ class TrimmedHead(struct.PyTreeNode):
     column: jax.Array  # [V] int32: which output of `weight` each token is, or -1
     kept: int = struct.field(pytree_node=False)
     multiply: Multiply = struct.field(pytree_node=False, default=matmul)
+    cap: float | None = struct.field(pytree_node=False, default=None)  # The model's `logit_cap`.
 
     @classmethod
     def of(cls, model: Transformer, tokens: np.ndarray, plain: DTypeLike | None = None) -> Self:
@@ -84,7 +86,7 @@ class TrimmedHead(struct.PyTreeNode):
         head = (functools.partial(jax.eval_shape, select) if only_declared else select)(weight)
         column = np.full(model.vocab_size, -1, np.int32)
         column[tokens] = np.arange(len(tokens))
-        return cls(head, jax.device_put(column), len(tokens))
+        return cls(head, jax.device_put(column), len(tokens), cap=model.logit_cap)
 
     def for_prompt(self, model: Transformer, prompt: Tokens) -> PromptHead:
         """Gathers the rows of `model`'s LM head that the prompts need and this head lacks."""
@@ -118,7 +120,8 @@ class TrimmedHead(struct.PyTreeNode):
 
     def _parts(self, x: jax.Array, prompt: PromptHead) -> tuple[jax.Array, jax.Array]:
         kept = self.multiply(x, self.weight, self.kept)
-        return kept, jnp.einsum("bnw,btw->bnt", x, prompt.weight)
+        in_prompt = jnp.einsum("bnw,btw->bnt", x, prompt.weight)
+        return soft_cap(kept, self.cap), soft_cap(in_prompt, self.cap)
 
 
 class TrimmedCache(struct.PyTreeNode):

@@ -27,6 +27,7 @@ class Family:
             of names, the first that the checkpoint holds is read. Layers that map to the same name
             are one fused tensor, with their outputs in the order of this mapping.
         transposed_blocks: Whether the blocks' matrices are stored [in, out], and not [out, in].
+        norm_offset: What is added to each norm's stored weight.
         ignored_tensors: A regular expression that finds the names of tensors that are safe to
             skip. Any other tensor that the module has no place for is an error.
         allows_auto_map: Whether to accept a config.json that names model code of its own, because
@@ -40,6 +41,7 @@ class Family:
     read_config: Callable[[HFConfig], Config]
     tensor_names: Mapping[str, str | tuple[str, ...]]
     transposed_blocks: bool = False
+    norm_offset: float = 0.0
     ignored_tensors: str | None = None
     allows_auto_map: bool = False
     random_shapes: Mapping[str, Config] = dataclasses.field(default_factory=dict)

@@ -62,5 +62,9 @@ class HFConfig(dict[str, Any]):
         given = {new: self[old] for old, new in names.items() if self.get(old) is not None}
         return HFConfig(self | given)
 
+    def with_defaults(self, **defaults: object) -> "HFConfig":
+        """Returns a copy with these values for the fields that are absent. A null stays null."""
+        return HFConfig(defaults | self)
+
     def _value(self, name: str, default: object) -> object:
         return default if self.get(name) is None else self[name]

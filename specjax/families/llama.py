@@ -5,19 +5,25 @@ import dataclasses
 from specjax.errors import InputError
 from specjax.families.family import Family, register
 from specjax.families.hf_config import HFConfig
-from specjax.models import LlamaConfig, RopeScaling
+from specjax.families.rope import read_rope
+from specjax.models import LlamaConfig
 from specjax.models.shapes import LLAMA_SHAPES
 
 
-def _read_shared(raw: HFConfig, kv_heads: int | None, context_length: int) -> LlamaConfig:
-    """Reads what the three families share. The arguments are a family's defaults."""
+def read_shared(
+    raw: HFConfig, kv_heads: int | None, context_length: int, rotary_fraction: float = 1.0
+) -> LlamaConfig:
+    """Reads what all families like Llama share. The next two arguments are a family's defaults."""
     width, heads = raw.size("hidden_size"), raw.size("num_attention_heads")
     default = min(kv_heads or heads, heads)  # It holds for an absent field, but not a null one.
     kv_heads = raw.size("num_key_value_heads", heads if "num_key_value_heads" in raw else default)
     if heads % kv_heads:
         raise InputError(f"{heads} attention heads cannot share {kv_heads} key-value heads")
-    if (head_size := raw.size("head_dim", width // heads)) % 2:
-        raise InputError(f"RoPE rotates pairs, so it cannot have heads of size {head_size}")
+    head_size = raw.size("head_dim", width // heads)
+    if (rotated := int(head_size * rotary_fraction)) % 2 or not 0 < rotated <= head_size:
+        raise InputError(
+            f"RoPE cannot rotate {rotated} numbers, in pairs, of heads of size {head_size}"
+        )
     layers, kinds = raw.size("num_hidden_layers"), raw.typed("layer_types", list[str]())
     for kind in kinds:
         if kind not in ("full_attention", "sliding_attention"):
@@ -25,7 +31,14 @@ def _read_shared(raw: HFConfig, kv_heads: int | None, context_length: int) -> Ll
     if kinds and len(kinds) != layers:
         raise InputError(f"layer_types has {len(kinds)} entries, for {layers} layers")
     context_length = raw.size("max_position_embeddings", context_length)
-    theta, scaling = _read_rope(raw, context_length)
+    theta, scaling = read_rope(raw, context_length)
+    if scaling and scaling.kind == "yarn":
+        context_length = max(context_length, int(scaling.factor * scaling.original_context))
+    if scaling and scaling.kind == "longrope":
+        if len(scaling.divisors) != rotated // 2:
+            raise InputError(f"short_factor must have {rotated // 2} entries")
+        # Past this length every position is rotated anew, which no KV cache can follow.
+        context_length = min(context_length, scaling.original_context)
     return LlamaConfig(
         vocab_size=raw.size("vocab_size"),
         width=width,
@@ -40,11 +53,12 @@ def _read_shared(raw: HFConfig, kv_heads: int | None, context_length: int) -> Ll
         norm_epsilon=raw.number("rms_norm_eps", 1e-6),
         rope_theta=theta,
         rope_scaling=scaling,
+        rotary_fraction=rotary_fraction,
     )
 
 
 def _read_llama(raw: HFConfig) -> LlamaConfig:
-    config = _read_shared(raw, kv_heads=None, context_length=2048)
+    config = read_shared(raw, kv_heads=None, context_length=2048)
     # transformers applies a Llama's window to its cache but not to its prompt, so there is no one
     # model to match. A family that builds on this reader decides for itself.
     if raw.get("model_type") == "llama" and raw.typed("use_sliding_window", True):
@@ -54,22 +68,29 @@ def _read_llama(raw: HFConfig) -> LlamaConfig:
                 f"a llama has no sliding_window, but this one sets {window}; in a copy, delete "
                 "that entry, or set model_type to mistral to apply it"
             )
+    return with_biases(config, raw)
+
+
+def with_biases(config: LlamaConfig, raw: HFConfig) -> LlamaConfig:
     bias, mlp_bias = bool(raw.get("attention_bias")), bool(raw.get("mlp_bias"))
     return dataclasses.replace(config, qkv_bias=bias, output_bias=bias, mlp_bias=mlp_bias)
 
 
 def _read_qwen2(raw: HFConfig) -> LlamaConfig:
-    config = _read_shared(raw, kv_heads=32, context_length=32_768)
-    config = dataclasses.replace(config, qkv_bias=True)
+    config = read_shared(raw, kv_heads=32, context_length=32_768)
+    return with_qwen_window(dataclasses.replace(config, qkv_bias=True), raw)
+
+
+def with_qwen_window(config: LlamaConfig, raw: HFConfig) -> LlamaConfig:
     layers = tuple(range(raw.typed("max_window_layers", 28), config.layers))
-    return _with_window(config, raw, layers) if raw.get("use_sliding_window") else config
+    return with_window(config, raw, layers) if raw.get("use_sliding_window") else config
 
 
 def _read_mistral(raw: HFConfig) -> LlamaConfig:
-    return _with_window(_read_shared(raw, kv_heads=8, context_length=131_072), raw, layers=None)
+    return with_window(read_shared(raw, kv_heads=8, context_length=131_072), raw, layers=None)
 
 
-def _with_window(config: LlamaConfig, raw: HFConfig, layers: tuple[int, ...] | None) -> LlamaConfig:
+def with_window(config: LlamaConfig, raw: HFConfig, layers: tuple[int, ...] | None) -> LlamaConfig:
     """Adds the sliding window to the layers that `layer_types` names, or else to `layers`."""
     if raw.get("sliding_window", 4096) is None:  # Here a null means no window, not the default.
         return config
@@ -79,27 +100,10 @@ def _with_window(config: LlamaConfig, raw: HFConfig, layers: tuple[int, ...] | N
     return dataclasses.replace(config, window=window, windowed_layers=layers)
 
 
-def _read_rope(raw: HFConfig, context_length: int) -> tuple[float, RopeScaling | None]:
-    """Newer configs have `rope_parameters`; older ones have `rope_theta` and `rope_scaling`."""
-    rope = HFConfig(raw.typed("rope_scaling", {}) or raw.typed("rope_parameters", {}))
-    if any(isinstance(value, dict) for value in rope.values()):
-        raise InputError("rope_parameters for each layer type are not supported")
-    for section in (raw, rope):
-        section.require(partial_rotary_factor=1, rope_interleaved=False)
-    theta = rope.number("rope_theta", raw.number("rope_theta", 10_000.0))
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
-        return theta, None
-    if kind == "linear":
-        return theta, RopeScaling("linear", rope.number("factor"))
-    if kind == "llama3":
-        factor, low, high = map(rope.number, ("factor", "low_freq_factor", "high_freq_factor"))
-        name = "original_max_position_embeddings"
-        original = raw.size(name, rope.size(name, context_length))
-        return theta, RopeScaling("llama3", factor, low, high, original)
-    raise InputError(f"the RoPE scaling {kind!r} is not supported, only llama3 and linear")
-
-
+HEAD_NORMS = {
+    "blocks.{layer}.attention.query_norm": "model.layers.{layer}.self_attn.q_norm",
+    "blocks.{layer}.attention.key_norm": "model.layers.{layer}.self_attn.k_norm",
+}
 LLAMA = register(
     Family(
         model_type="llama",

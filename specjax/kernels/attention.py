@@ -18,10 +18,21 @@ BLOCK = 256
 # than from using its tensor cores.
 FEW_PRODUCTS = 2**23
 MASKED = float(jnp.finfo(jnp.float32).min)
+Cap = float | jax.Array | None
+
+
+def soft_cap(x: jax.Array, cap: Cap) -> jax.Array:
+    """Squeezes `x` smoothly into the range from -cap to cap, if there is a cap."""
+    return x if cap is None else cap * jnp.tanh(x / cap)
 
 
 def xla_attention(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array, bias: jax.Array | None
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    mask: jax.Array,
+    bias: jax.Array | None,
+    cap: Cap = None,
 ) -> jax.Array:
     """Computes attention with two einsums and a softmax.
 
@@ -31,16 +42,22 @@ def xla_attention(
         values: [B, G, T, D].
         mask: [B, N, T] bool, true where a query attends to a slot.
         bias: [B or 1, H, N, T] to add to the scores, or None.
+        cap: A soft cap on the scores, which comes before the bias; or None.
 
     Returns:
         The output [B, N, H, D] in float32. It is zero for a query that attends to no slot.
     """
-    weights = jax.nn.softmax(_scores(queries, keys, mask, bias), axis=-1)
+    weights = jax.nn.softmax(_scores(queries, keys, mask, bias, cap), axis=-1)
     return _weighted_sum(weights, values, mask).transpose(0, 3, 1, 2, 4).reshape(queries.shape)
 
 
 def gpu_xla_attention(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array, bias: jax.Array | None
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    mask: jax.Array,
+    bias: jax.Array | None,
+    cap: Cap = None,
 ) -> jax.Array:
     """Computes `xla_attention` in a form that XLA compiles to few GPU kernels.
 
@@ -54,6 +71,7 @@ def gpu_xla_attention(
     visible = jnp.tile(mask, (1, heads // groups, 1))[:, None]
 
     def softmax(scores: jax.Array) -> jax.Array:
+        scores = soft_cap(scores, cap)
         scores = scores if bias is None else scores + bias.reshape(-1, *scores.shape[1:])
         return jnp.where(visible, jax.nn.softmax(jnp.where(visible, scores, MASKED)), 0)
 
@@ -75,6 +93,7 @@ def blockwise_attention(
     mask: jax.Array,
     bias: jax.Array | None,
     layer: jax.Array | None = None,
+    cap: Cap = None,
 ) -> jax.Array:
     """Computes attention with an online softmax, reading only the blocks of the cache in use.
 
@@ -85,6 +104,7 @@ def blockwise_attention(
         bias: [B or 1, H, N, T] to add to the scores, or None.
         layer: The layer to read, if the buffers hold all layers on a leading axis. Only the blocks
             that are needed are sliced out of them.
+        cap: As in `xla_attention`.
 
     Returns:
         The output [B, N, H, D] in float32.
@@ -106,7 +126,7 @@ def blockwise_attention(
 
         keys, values = keys_and_values(tuple(map(entries, buffers)))
         visible = block(mask, 2) & (first + jnp.arange(BLOCK) >= index * BLOCK)
-        scores = _scores(queries, keys, visible, None if bias is None else block(bias, 3))
+        scores = _scores(queries, keys, visible, None if bias is None else block(bias, 3), cap)
         new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
         rescale = jnp.exp(row_max - new_max)
         weights = jnp.where(visible[:, None, None], jnp.exp(scores - new_max), 0)
@@ -129,20 +149,21 @@ def _differentiate_unblocked(primals: tuple, tangents: tuple) -> tuple[jax.Array
         mask: jax.Array,
         bias: jax.Array | None,
         layer: jax.Array | None,
+        cap: Cap,
     ) -> jax.Array:
         of_layer = buffers if layer is None else tuple(buffer[layer] for buffer in buffers)
-        return xla_attention(queries, *keys_and_values(of_layer), mask, bias)
+        return xla_attention(queries, *keys_and_values(of_layer), mask, bias, cap)
 
     return jax.jvp(unblocked, primals, tangents)
 
 
 def _scores(
-    queries: jax.Array, keys: jax.Array, mask: jax.Array, bias: jax.Array | None
+    queries: jax.Array, keys: jax.Array, mask: jax.Array, bias: jax.Array | None, cap: Cap = None
 ) -> jax.Array:
     """Returns the masked scores, of shape [B, G, H / G, N, T]."""
     batch, count, _, size = queries.shape
     grouped = queries.reshape(batch, count, keys.shape[1], -1, size)
-    scores = _contract("bnghd,bgtd->bghnt", grouped, keys)
+    scores = soft_cap(_contract("bnghd,bgtd->bghnt", grouped, keys), cap)
     if bias is not None:
         scores += bias.reshape(-1, *scores.shape[1:])
     return jnp.where(mask[:, None, None], scores, MASKED)
@@ -159,7 +180,12 @@ def _contract(spec: str, x: jax.Array, cached: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 def native_attention(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array, bias: jax.Array | None
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    mask: jax.Array,
+    bias: jax.Array | None,
+    cap: Cap = None,
 ) -> jax.Array:
     """Computes `xla_attention` with the native CPU kernel. Its gradients go through XLA."""
     batch, count, heads, size = queries.shape
@@ -175,7 +201,8 @@ def native_attention(
         raise ValueError(f"queries, keys, values, mask and bias do not fit together: {shapes}")
     result = jax.ShapeDtypeStruct(queries.shape, jnp.float32)
     call = jax.ffi.ffi_call("SpecjaxAttend", result, vmap_method="sequential")
-    return call(queries, keys, values, mask, jnp.zeros(0, jnp.float32) if bias is None else bias)
+    bias = jnp.zeros(0, jnp.float32) if bias is None else bias
+    return call(queries, keys, values, mask, bias, jnp.float32(0 if cap is None else cap))
 
 
 native_attention.defjvp(functools.partial(jax.jvp, xla_attention))

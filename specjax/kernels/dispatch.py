@@ -26,6 +26,7 @@ def attend(
     mask: AttentionMask,
     bias: jax.Array | None = None,
     layer: jax.Array | None = None,
+    cap: float | None = None,
 ) -> jax.Array:
     """Computes grouped-query attention over a KV cache.
 
@@ -37,21 +38,23 @@ def attend(
         mask: The slots that each query attends to.
         bias: [B or 1, H, N, T] to add to the scores, or None.
         layer: The layer to read, if the buffers hold all layers on a leading axis.
+        cap: A soft cap on the scores, or None. The fused kernels have none.
 
     Returns:
         The output [B, N, H, D] in float32. It is zero for a query that attends to no slot.
     """
     if backend.is_fused:
+        assert cap is None
         return _fused(backend, queries, buffers, mask, bias, layer)
     slots = buffers[0].shape[-2]
     # A GPU would wait for the host at every iteration of the blockwise loop.
     if backend.name == "xla" and backend.platform != "gpu" and partly_filled and slots > LONG_CACHE:
-        return blockwise_attention(queries, buffers, mask.dense(slots), bias, layer)
+        return blockwise_attention(queries, buffers, mask.dense(slots), bias, layer, cap)
     if layer is not None:
         buffers = tuple(lax.dynamic_index_in_dim(one, layer, keepdims=False) for one in buffers)
     in_xla = gpu_xla_attention if backend.platform == "gpu" else xla_attention
     kernel = native_attention if backend.is_native else in_xla
-    return kernel(queries, *keys_and_values(buffers), mask.dense(slots), bias)
+    return kernel(queries, *keys_and_values(buffers), mask.dense(slots), bias, cap)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -39,6 +39,7 @@ def native_project(
     gain: float = 1.0,
     activation: str | None = None,
     residual: jax.Array | None = None,
+    head_size: int | None = None,
 ) -> Sequence[jax.Array]:
     """Normalises `x`, multiplies it by each matrix, and applies the steps that follow.
 
@@ -55,6 +56,7 @@ def native_project(
         activation: The name of an activation for the first output. If there are just two matrices,
             the result is then multiplied by the second output, as in a gated MLP.
         residual: [..., outputs] to add to the first output.
+        head_size: The size of a head, if the rotation covers only its first D numbers.
 
     Returns:
         A float32 array [..., outputs] for each matrix.
@@ -63,7 +65,8 @@ def native_project(
     rows, first = x.shape[:-1], matrices[0].outputs
     scales = [m.weight.scale if isinstance(m.weight, Quantized) else None for m in matrices]
     half = 1 if cos is None else cos.shape[-1]
-    if (cos is not None and any(m.outputs % (2 * half) for m in matrices[:-1])) or (
+    head_size = max(head_size or 0, 2 * half)
+    if (cos is not None and any(m.outputs % head_size for m in matrices[:-1])) or (
         activation and matrices[-1].outputs != first
     ):
         raise ValueError(f"cannot rotate or gate outputs of {[m.outputs for m in matrices]}")
@@ -82,6 +85,7 @@ def native_project(
         epsilon=np.float32(norm.epsilon),
         head_epsilon=np.float32(matrices[0].head_norm.epsilon),
         gain=np.float32(gain),
+        head_size=np.int32(head_size),
         activation=np.int32(_ACTIVATIONS.index(activation)),
     )
 

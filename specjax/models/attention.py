@@ -55,6 +55,7 @@ class Attention(Sublayer):
     joinable: tuple[str, ...] = ("query", "key", "value")
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    score_cap: float | None = None  # A soft cap on the scores, as Gemma 2 has.
 
     def __init__(
         self,
@@ -159,6 +160,7 @@ class Attention(Sublayer):
             norm,
             tuple(one for one in map(norms.get, names) if one is not None),
             rotation,
+            head_size=self.head_size,
             gain=self.scale if names[0] == "query" else 1.0,
             backend=self.backend,
         )
@@ -173,7 +175,9 @@ class Attention(Sublayer):
         layer: jax.Array | None = None,
         partly_filled: bool = False,
     ) -> jax.Array:
-        kernel: Callable[..., jax.Array] = functools.partial(attend, self.backend, partly_filled)
+        kernel: Callable[..., jax.Array] = functools.partial(
+            attend, self.backend, partly_filled, cap=self.score_cap
+        )
         if self.backend.is_fused and self.partitioning.mesh is not None:
             kernel = self._shard_mapped(kernel, inputs, stacked=layer is not None)
         bias = inputs.bias

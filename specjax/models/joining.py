@@ -17,7 +17,7 @@ from jax.sharding import Sharding
 
 from specjax.kernels.backend import CPU_XLA, Backend
 from specjax.kernels.layouts import Weight
-from specjax.models.layers import Linear, declared_weights
+from specjax.models.layers import Linear, Norm, declared_weights
 from specjax.models.partitioning import UNSPLIT, Partitioning
 
 
@@ -66,12 +66,14 @@ class Sublayer(nnx.Module):
         backend: The kernels to use. `Network.lay_out` sets it.
         joined: The fused matrix, if there is one. It replaces the attributes that it names.
         joinable: The names of the linear layers that always get the same input.
+        output_norm: A norm on the output, before it is added to the residual stream.
     """
 
     partitioning: Partitioning = UNSPLIT
     backend: Backend = CPU_XLA
     joined: Joined | None = None
     joinable: tuple[str, ...] = ()
+    output_norm: Norm | None = None
 
     def linears(self, *names: str) -> tuple[Linear | Joined, ...]:
         """Returns the layers that compute the named outputs, with a fused matrix last."""

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -14,10 +15,11 @@ from specjax.models.cache import Placement
 from specjax.models.config import Config
 from specjax.models.layers import Embedding, Linear, Norm
 from specjax.models.mlp import MLP
-from specjax.models.positions import RopeScaling, rope_frequencies, rope_rotation
+from specjax.models.positions import RopeScaling, Rotation, rope_frequencies, rope_rotation
 from specjax.models.transformer import Transformer
 
 NO_WINDOW = 2**30
+Rope = tuple[float, RopeScaling | None] | None  # A base and a scaling, or no rotation at all.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,8 @@ class LlamaConfig(Config):
         mlp_bias: Whether the feed-forward layer's projections have biases.
         window: How many keys a query sees in a sliding window, its own included.
         windowed_layers: The layers that have that window. None means all of them.
+        rotary_fraction: The part of each head that RoPE rotates.
+        unrotated_layers: The layers that have no RoPE.
     """
 
     vocab_size: int
@@ -54,14 +58,20 @@ class LlamaConfig(Config):
     mlp_bias: bool = False
     window: int | None = None
     windowed_layers: tuple[int, ...] | None = None
+    rotary_fraction: float = 1.0
+    unrotated_layers: tuple[int, ...] = ()
+
+    def has_window(self, layer: int) -> bool:
+        return bool(self.window) and (self.windowed_layers is None or layer in self.windowed_layers)
 
     def build(self, dtype: DTypeLike) -> "Llama":
         return Llama(self, dtype)
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
-        scaling = fields.get("rope_scaling")
-        return super().from_json({**fields, "rope_scaling": scaling and RopeScaling(**scaling)})
+        if scaling := fields.get("rope_scaling"):
+            scaling = RopeScaling(**scaling | {"divisors": tuple(scaling.get("divisors", ()))})
+        return super().from_json({**fields, "rope_scaling": scaling})
 
 
 class Llama(Transformer):
@@ -96,17 +106,26 @@ class Llama(Transformer):
         self.final_norm = norm()
         self.head = Linear(dtype, vocab=c.vocab_size, embed=c.width)
 
-    def attention_inputs(self, placement: Placement) -> list[AttentionInputs]:
+    def rope_of(self, layer: int) -> Rope:
         c = self.config
-        frequencies = rope_frequencies(c.head_size, c.rope_theta, c.rope_scaling)
-        full = AttentionInputs(
-            placement.mask, rotation=rope_rotation(placement.positions, frequencies)
-        )
-        if c.window is None:
-            return [full] * c.layers
-        # The cache keeps every key, so a rejected draft cannot push a needed one out.
-        windowed = full.replace(mask=placement.windowed(c.window))
-        # Stacked layers select between the two masks, so both need the same structure.
-        full = full.replace(mask=placement.windowed(NO_WINDOW))
-        chosen = range(c.layers) if c.windowed_layers is None else c.windowed_layers
-        return [windowed if layer in chosen else full for layer in range(c.layers)]
+        return None if layer in c.unrotated_layers else (c.rope_theta, c.rope_scaling)
+
+    def attention_inputs(self, placement: Placement) -> list[AttentionInputs]:
+        """Stacked layers select among the distinct ones, so all have the same structure."""
+        c = self.config
+        size = int(c.head_size * c.rotary_fraction)
+
+        @functools.cache
+        def rotation(rope: Rope) -> Rotation:
+            frequencies = rope_frequencies(size, *rope) if rope else np.zeros(size // 2, np.float32)
+            amplitude = rope[1].amplitude if rope and rope[1] else 1.0
+            return rope_rotation(placement.positions, frequencies, amplitude)
+
+        @functools.cache
+        def inputs(rope: Rope, has_window: bool) -> AttentionInputs:
+            mask = placement.mask
+            if c.window:  # The cache keeps every key, so a rejected draft pushes no needed one out.
+                mask = placement.windowed(c.window if has_window else NO_WINDOW)
+            return AttentionInputs(mask, rotation=rotation(rope))
+
+        return [inputs(self.rope_of(layer), c.has_window(layer)) for layer in range(c.layers)]

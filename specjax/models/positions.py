@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-Rotation = tuple[jax.Array, jax.Array]  # RoPE's cosines and sines, each [B, N, 1, head_size / 2].
+Rotation = tuple[jax.Array, jax.Array]  # RoPE's cosines and sines, each [B, N, 1, pairs].
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,20 +16,27 @@ class RopeScaling:
     """How RoPE's frequencies are lowered to extend a model's context.
 
     Attributes:
-        kind: "linear" divides every frequency by `factor`. "llama3" divides only the low ones.
+        kind: "linear" divides every frequency by `factor`. "llama3" divides only the low ones,
+            and so does "yarn" (Peng et al., 2023). "longrope" has its own `divisors`.
         factor: The divisor.
-        low_turns: For "llama3", a frequency that makes fewer turns than this over the original
+        low_turns: A frequency that makes fewer turns than this over the original
             context is divided in full. It is `low_freq_factor` in transformers.
         high_turns: One that makes more turns than this is unchanged, and those between the two are
             interpolated. It is `high_freq_factor` in transformers.
         original_context: The context length before the extension.
+        amplitude: Multiplies the cosines and sines.
+        whole_bounds: For "yarn", whether the interpolation starts and ends at whole indices.
+        divisors: For "longrope", one for each frequency. It is `short_factor` in transformers.
     """
 
-    kind: Literal["linear", "llama3"]
+    kind: Literal["linear", "llama3", "yarn", "longrope"]
     factor: float
     low_turns: float = 1.0
     high_turns: float = 4.0
     original_context: int = 8192
+    amplitude: float = 1.0
+    whole_bounds: bool = True
+    divisors: tuple[float, ...] = ()
 
 
 def rope_frequencies(head_size: int, theta: float, scaling: RopeScaling | None) -> np.ndarray:
@@ -40,23 +47,48 @@ def rope_frequencies(head_size: int, theta: float, scaling: RopeScaling | None) 
         if scaling.kind == "llama3":
             turns = scaling.original_context * frequencies / (2 * math.pi)
             kept = np.interp(turns, [scaling.low_turns, scaling.high_turns], [0, 1])
-        frequencies = frequencies * (kept + (1 - kept) / scaling.factor)
+        elif scaling.kind == "yarn":
+            kept = _kept_by_yarn(head_size, theta, scaling)
+        divisors = np.array(scaling.divisors or scaling.factor)
+        frequencies = frequencies * (kept + (1 - kept) / divisors)
     return frequencies.astype(np.float32)
 
 
-def rope_rotation(positions: jax.Array, frequencies: np.ndarray) -> Rotation:
+def _kept_by_yarn(head_size: int, theta: float, scaling: RopeScaling) -> np.ndarray:
+    """YaRN interpolates by a frequency's index, and not by its turns."""
+    first, last = (
+        head_size / 2 * math.log(scaling.original_context / (2 * math.pi * turns), theta)
+        for turns in (scaling.high_turns, scaling.low_turns)
+    )
+    if scaling.whole_bounds:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_size - 1)
+    return 1 - np.clip((np.arange(head_size // 2) - first) / (last - first or 1e-3), 0, 1)
+
+
+def rope_rotation(
+    positions: jax.Array, frequencies: np.ndarray, amplitude: float = 1.0
+) -> Rotation:
     """Returns the cosines and sines for `positions` [B, N]."""
     angles = positions[..., None, None].astype(jnp.float32) * frequencies
+    waves = jnp.cos(angles), jnp.sin(angles)
+    if amplitude != 1:
+        waves = amplitude * waves[0], amplitude * waves[1]
     # The barrier keeps XLA from recomputing them inside every layer.
-    return jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    return jax.lax.optimization_barrier(waves)
 
 
-def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
-    """Applies RoPE to `x` [B, N, H × D], pairing the two halves of a head as transformers does."""
-    cos, sin = rotation
-    first, second = jnp.split(x.reshape(*x.shape[:2], -1, 2 * cos.shape[-1]), 2, axis=-1)
+def rotate(x: jax.Array, rotation: Rotation, head_size: int | None = None) -> jax.Array:
+    """Applies RoPE to `x` [B, N, H × D], pairing two halves as transformers does.
+
+    They are the halves of each head or, if `head_size` is larger than that, of its first part.
+    """
+    (cos, sin), pairs = rotation, rotation[0].shape[-1]
+    heads = x.reshape(*x.shape[:2], -1, head_size or 2 * pairs)
+    edges = [edge for edge in (pairs, 2 * pairs) if edge < heads.shape[-1]]
+    first, second, *rest = jnp.split(heads, edges, axis=-1)
     halves = [first * cos - second * sin, second * cos + first * sin]
-    return jnp.concatenate(halves, axis=-1).reshape(x.shape)
+    return jnp.concatenate([*halves, *rest], axis=-1).reshape(x.shape)
 
 
 def relative_buckets(

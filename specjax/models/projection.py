@@ -34,6 +34,7 @@ class Projection(struct.PyTreeNode):
         norm: Applied to the input.
         head_norms: Applied to each head of the first outputs, one norm for each output.
         rotation: RoPE, applied to every output but the last, which holds the values.
+        head_size: The size of those outputs' heads, of which RoPE may rotate just a part.
         residual: Added to the first output, after `gain` and `activation`.
         gain: Multiplies the first output.
         activation: Applied to the first output, which is then multiplied by a second, if any.
@@ -46,6 +47,7 @@ class Projection(struct.PyTreeNode):
     head_norms: tuple[Norm, ...] = ()
     rotation: Rotation | None = None
     residual: jax.Array | None = None
+    head_size: int | None = struct.field(pytree_node=False, default=None)
     gain: float = struct.field(pytree_node=False, default=1.0)
     activation: str | None = struct.field(pytree_node=False, default=None)
     partitioning: Partitioning = struct.field(pytree_node=False, default=UNSPLIT)
@@ -78,7 +80,10 @@ def add_to_residual(x: jax.Array, linear: Linear, inner: jax.Array, owner: Subla
     steps = Projection(
         (linear,), residual=x, partitioning=owner.partitioning, backend=owner.backend
     )
-    return steps(inner)[0]
+    if owner.output_norm is None:
+        return steps(inner)[0]
+    output = owner.partitioning.constrain(steps.replace(residual=None)(inner)[0], "batch")
+    return x + normed(owner.output_norm, output, owner.backend.is_native)
 
 
 def normed(norm: Norm, x: jax.Array, native: bool) -> jax.Array:
@@ -102,7 +107,7 @@ def _in_xla(steps: Projection, x: jax.Array) -> list[jax.Array]:
         heads = ys[index].reshape(*x.shape[:-1], -1, head_norm.weight.get_value().size)
         ys[index] = head_norm(heads).reshape(ys[index].shape)
     if steps.rotation is not None:  # Queries and keys, but not the values that come last.
-        ys[:-1] = (rotate(y, steps.rotation) for y in ys[:-1])
+        ys[:-1] = (rotate(y, steps.rotation, steps.head_size) for y in ys[:-1])
     if steps.gain != 1:
         ys[0] *= steps.gain
     if steps.activation is not None:
@@ -135,7 +140,7 @@ def _natively(steps: Projection, x: jax.Array) -> list[jax.Array]:
     for index, head_norm in enumerate(steps.head_norms):
         matrices[index] = matrices[index]._replace(head_norm=_norm_params(head_norm))
     norm = None if steps.norm is None else _norm_params(steps.norm)
-    after = (steps.rotation, steps.gain, steps.activation, steps.residual)
+    after = (steps.rotation, steps.gain, steps.activation, steps.residual, steps.head_size)
     return list(native_project(x, matrices, norm, *after))
 
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from specjax.core import Tokens, rows
+from specjax.kernels.attention import soft_cap
 from specjax.kernels.masks import AttentionMask
 from specjax.models.attention import AttentionInputs
 from specjax.models.cache import Placement
@@ -77,4 +78,5 @@ def read(
 
 def logits_of(model: Transformer, head_input: jax.Array) -> jax.Array:
     """Applies the head. The logits stay sharded by vocabulary, as they are too large to gather."""
-    return model.partitioning.constrain(model.head(head_input), "batch", None, "vocab")
+    logits = soft_cap(model.head(head_input), model.logit_cap)
+    return model.partitioning.constrain(logits, "batch", None, "vocab")

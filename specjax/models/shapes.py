@@ -34,8 +34,9 @@ T5_SHAPES = {
     "t5-xl": _t5(2048, 5120, 24, 32),
     "t5-xxl": _t5(4096, 10240, 24, 64),
 }
+LLAMA_TINY = LlamaConfig(TINY_VOCAB, 64, 128, layers=2, heads=4, kv_heads=2, head_size=16)
 LLAMA_SHAPES = {
-    "llama-tiny": LlamaConfig(TINY_VOCAB, 64, 128, layers=2, heads=4, kv_heads=2, head_size=16),
+    "llama-tiny": LLAMA_TINY,
     "llama-135m": LlamaConfig(49152, 576, 1536, 30, heads=9, kv_heads=3, head_size=64, tied=True),
     "llama-1b": _llama3(2048, 8192, 16, 32, rope_factor=32, tied=True),
     "llama-8b": _llama3(4096, 14336, 32, 32, rope_factor=8),

@@ -11,6 +11,7 @@ from jax import lax
 from specjax.core import rows
 from specjax.core.records import Output, Prefill, Tokens, Tree
 from specjax.errors import InputError
+from specjax.kernels.attention import soft_cap
 from specjax.kernels.masks import AttentionMask
 from specjax.models.attention import AttentionInputs
 from specjax.models.blocks import Stacked, Unrolled
@@ -34,6 +35,7 @@ class Transformer(Network):
     blocks: Unrolled | Stacked
     final_norm: Norm
     head: Linear
+    logit_cap: float | None = None  # A soft cap on the logits, as Gemma 2 has.
     takes_only = True  # These two are explained in `ModelTraits`.
     resizable = True
 
@@ -174,7 +176,9 @@ class Transformer(Network):
     def lm_head(self, hidden: jax.Array) -> jax.Array:
         """Returns the logits [B, N, V] of `hidden` [B, N, width], which is like hidden layer -1."""
         # Gathered whole, once: every device of a row then samples alike, with no more traffic.
-        logits = self.partitioning.constrain(self.head(hidden), "batch", None, "vocab")
+        logits = self.partitioning.constrain(
+            soft_cap(self.head(hidden), self.logit_cap), "batch", None, "vocab"
+        )
         return self.partitioning.constrain(logits, "batch")
 
     def first_layers(self, count: int) -> Self:

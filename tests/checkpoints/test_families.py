@@ -116,7 +116,8 @@ def write(folder, tensors=TENSORS, **changes):
 
 @pytest.fixture(autouse=True)
 def _registry_is_restored(monkeypatch):
-    monkeypatch.setattr(registry, "_FAMILIES", dict(registry._FAMILIES))
+    others = {name: one for name, one in registry._FAMILIES.items() if name != "qwen3"}
+    monkeypatch.setattr(registry, "_FAMILIES", others)
     monkeypatch.setattr(sys, "path", list(sys.path))
 
 
@@ -253,9 +254,11 @@ def test_a_faulty_family_is_refused_by_name(tmp_path, qwen3, changes, message):
 
 
 def test_a_config_is_stored_under_the_first_family_of_its_own_class(qwen3):
+    firsts = dict.fromkeys(("chinchilla", "smollm3", "phi3"), "llama") | {"gemma3": "gemma2"}
     for name, config in registry.random_shapes().items():
         stored = json.loads(json.dumps(config_to_json(config)))
-        assert stored["family"] == name.partition("-")[0].replace("chinchilla", "llama")
+        family = name.partition("-")[0]
+        assert stored["family"] == firsts.get(family, family)
         assert config_from_json(**stored) == config
 
     class Unregistered(LlamaConfig):

@@ -177,7 +177,7 @@ def test_end_tokens_come_from_the_generation_config_first(tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "mamba"}, "architecture 'mamba' is not supported"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "'yarn' is not supported"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "short_factor must have"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"hidden_act": "mish"}, "'mish'"),

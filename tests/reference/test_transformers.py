@@ -38,7 +38,7 @@ def load_reference(name):
         if config.is_encoder_decoder
         else transformers.AutoModelForCausalLM
     )
-    return kind.from_pretrained(name, dtype=torch.float32).eval()
+    return kind.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 @torch.no_grad()
@@ -136,7 +136,67 @@ T5 = {
     "decoder_start_token_id": 0,
     "eos_token_id": None,
 }
+NEWER = LLAMA | {"pad_token_id": None, "bos_token_id": None}
+YARN = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "rope_theta": 1e3,
+    "original_max_position_embeddings": 96,
+}
+GEMMA = NEWER | {"head_dim": 16, "sliding_window": 5, "query_pre_attn_scalar": 7}
+GEMMA3 = GEMMA | {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e3},
+    },
+}
+VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 4.0], "long_factor": [9.0] * 3}
 OPTIONS = {
+    "qwen3-yarn-window": (
+        "qwen3",
+        NEWER
+        | {"head_dim": 16, "attention_bias": True, "rope_parameters": YARN}
+        | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    ),
+    "yarn-options": (
+        "llama",
+        LLAMA
+        | {"head_dim": 16}
+        | {
+            "rope_parameters": YARN
+            | {
+                "truncate": False,
+                "beta_fast": 8,
+                "beta_slow": 2,
+                "mscale": 2.0,
+                "mscale_all_dim": 0.5,
+            }
+        },
+    ),
+    "smollm3": (
+        "smollm3",
+        NEWER | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 6},
+    ),
+    "gemma2": (
+        "gemma2",
+        GEMMA
+        | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0, "attention_bias": True},
+    ),
+    "gemma3-text": ("gemma3_text", GEMMA3 | {"final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3", {"text_config": GEMMA3, "vision_config": VISION}),
+    "phi3": (
+        "phi3",
+        NEWER
+        | {"sliding_window": 7, "original_max_position_embeddings": 512}
+        | {"rope_parameters": LONGROPE | {"partial_rotary_factor": 0.75}},
+    ),
     "llama3-rope": (
         "llama",
         LLAMA
@@ -189,7 +249,8 @@ def save_tiny(folder, family, fields):
 @pytest.mark.parametrize("option", OPTIONS)
 def test_tiny_models_saved_by_transformers(tmp_path, monkeypatch, option):
     monkeypatch.setattr(registry, "_FAMILIES", dict(registry._FAMILIES))
-    exec(QWEN3_PY, {"__name__": __name__})
+    if option == "the-manuals-qwen3":
+        exec(QWEN3_PY, {"__name__": __name__})
     save_tiny(tmp_path, *OPTIONS[option])
     assert (tmp_path / "model.safetensors.index.json").exists()
 
@@ -211,6 +272,21 @@ def test_tiny_models_saved_by_transformers(tmp_path, monkeypatch, option):
         ("gpt2-untied", {"num_attention_heads": 4}),
         ("llama3-rope", {"original_max_position_embeddings": 16}),
         ("qwen2", {"attention_bias": True, "mlp_bias": True}),
+        ("gemma2", {"layer_types": None, "attn_logit_softcapping": None, "hidden_act": "relu"}),
+        (
+            "gemma3-text",
+            {"rope_parameters": None, "layer_types": None, "sliding_window_pattern": 2}
+            | {
+                "rope_local_base_freq": 20.0,
+                "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+            },
+        ),
+        (
+            "phi3",
+            {"rope_parameters": None, "partial_rotary_factor": 0.75}
+            | {"rope_scaling": {"type": "su", "short_factor": [2.0] * 3, "long_factor": [9.0] * 3}},
+        ),
+        ("smollm3", {"no_rope_layers": [0, 1], "layer_types": None, "rope_parameters": None}),
     ],
 )
 def test_fields_that_override_others_or_that_a_family_ignores(tmp_path, option, edits):

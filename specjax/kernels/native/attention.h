@@ -21,6 +21,7 @@ struct AttentionInputs {
   const float* bias;          // [bias_rows][heads][count][slots], or null
   int64_t batch, count, heads, kv_heads, slots, size;
   int64_t bias_rows;  // 1 when the batch shares one bias
+  float cap = 0;      // The soft cap on the scores, or 0 for none.
 };
 
 constexpr int kQueryTile = 4;                      // Queries that share one read of keys or values.
@@ -44,7 +45,14 @@ struct Query {
   const bool* mask;
   float* out;
   Slots seen;
+  float cap;
 };
+
+// cap * tanh(x / cap), from an exponential that cannot overflow.
+inline Floats SoftCap(Floats x, float cap) {
+  const Floats small = Exp((x < 0 ? x : -x) * (2 / cap)), size = cap * (1 - small) / (1 + small);
+  return x < 0 ? -size : size;
+}
 
 // From the first slot that is seen, rounded down to a whole vector, to the last.
 inline Slots SeenSlots(const bool* mask, int64_t slots) {
@@ -125,6 +133,7 @@ class Head {
     Floats tops = masked;
     for (int64_t slot = seen.begin; slot < seen.end; slot += kLanes) {
       Floats& score = scores[slot / kLanes];
+      if (query.cap) score = SoftCap(score, query.cap);
       if (query.bias) score += LoadSome<Floats>(query.bias + slot, seen.end - slot);
       const Flags flags = LoadSome<Flags>(query.mask + slot, seen.end - slot);
       score = __builtin_convertvector(flags, Pairs) != 0 ? score : masked;
@@ -200,7 +209,8 @@ inline void Attend(ThreadPool& pool, const AttentionInputs& in, float* out) {
         if (own.end == 0) {
           std::fill_n(out + at, in.size, 0.0f);
         } else {
-          queries[count++] = {in.queries + at, in.bias ? in.bias + bias_at : nullptr, mask, out + at, own};
+          queries[count++] = {in.queries + at, in.bias ? in.bias + bias_at : nullptr, mask, out + at,
+                              own, in.cap};
           seen.Cover(own);
         }
       }

@@ -44,12 +44,13 @@ bool IsPackedFor(const ffi::AnyBuffer& packed, int64_t inputs) {
 // none. Python has checked all shapes but the weights'.
 ffi::Error ProjectImpl(F32 x, F32 norm_weight, F32 norm_bias, F32 cos, F32 sin, F32 residual,
                        ffi::RemainingArgs matrices, ffi::RemainingRets outputs, float epsilon,
-                       float head_epsilon, float gain, int32_t activation) {
+                       float head_epsilon, float gain, int32_t activation, int32_t head_size) {
   const int64_t inputs = x.dimensions().back();
   Projection job = {x.typed_data(), int64_t(x.element_count()) / inputs, inputs,
                     {OrNull(norm_weight), OrNull(norm_bias), epsilon}, {}, {}, {},
                     OrNull(cos), OrNull(sin), cos.dimensions().back(), gain,
                     Activation{activation}, OrNull(residual)};
+  job.unrotated = head_size - 2 * job.half;
   const bool quantized = BitsOf(*matrices.get<ffi::AnyBuffer>(0)) < 16;
   for (size_t i = 0; i < outputs.size(); ++i) {
     const ffi::AnyBuffer packed = *matrices.get<ffi::AnyBuffer>(4 * i);
@@ -115,13 +116,13 @@ void Pack(const Element* from, int64_t columns, int64_t inputs, int bits, const 
 
 // For this and the next two, Python has checked the shapes. An empty bias stands for none.
 ffi::Error AttendImpl(F32 queries, BF16 keys, BF16 values, ffi::Buffer<ffi::PRED> mask, F32 bias,
-                      ffi::Result<F32> out) {
+                      F32 cap, ffi::Result<F32> out) {
   const auto q = queries.dimensions(), k = keys.dimensions();
   const bool biased = bias.element_count() > 0;
   Attend(*pool,
          {queries.typed_data(), keys.typed_data(), values.typed_data(), mask.typed_data(),
           biased ? bias.typed_data() : nullptr, q[0], q[1], q[2], k[1], k[2], q[3],
-          biased ? bias.dimensions()[0] : 1},
+          biased ? bias.dimensions()[0] : 1, *cap.typed_data()},
          out->typed_data());
   return ffi::Error::Success();
 }
@@ -166,7 +167,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SpecjaxProject, ProjectImpl,
     ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
         .RemainingArgs().RemainingRets().Attr<float>("epsilon").Attr<float>("head_epsilon")
-        .Attr<float>("gain").Attr<int32_t>("activation"));
+        .Attr<float>("gain").Attr<int32_t>("activation").Attr<int32_t>("head_size"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SpecjaxNormalise, NormaliseImpl,
     ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Ret<F32>().Attr<float>("epsilon"));
@@ -176,7 +177,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SpecjaxAttend, AttendImpl,
     ffi::Ffi::Bind().Arg<F32>().Arg<BF16>().Arg<BF16>().Arg<ffi::Buffer<ffi::PRED>>().Arg<F32>()
-        .Ret<F32>());
+        .Arg<F32>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SpecjaxStore, StoreImpl,
     ffi::Ffi::Bind().Arg<BF16>().Arg<BF16>().Arg<F32>().Arg<F32>().Arg<ffi::Buffer<ffi::S32>>()

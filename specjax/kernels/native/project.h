@@ -68,6 +68,7 @@ struct Projection {
   const float* residual;  // As the first product's output, or null.
   // For each product, or for none: the norm of each of its heads, and a head's size.
   std::vector<std::pair<Norm, int64_t>> head_norms;
+  int64_t unrotated = 0;  // The elements at the end of each head that are not rotated.
 
   float* Out(size_t product, int64_t row) const {
     return products[product].out + row * products[product].columns;
@@ -92,7 +93,7 @@ struct Projection {
         const auto& [head_norm, head] = head_norms[p];
         for (int64_t i = 0; i < size; i += head) head_norm.Apply(out + i, head, out + i);
       }
-      for (int64_t i = 0; cos && p + 1 < products.size() && i < size; i += 2 * half) {
+      for (int64_t i = 0; cos && p + 1 < products.size() && i < size; i += 2 * half + unrotated) {
         Rotate(out + i, row);
       }
     }

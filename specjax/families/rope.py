@@ -1,0 +1,70 @@
+"""RoPE's settings in a config.json."""
+
+import math
+
+from specjax.errors import InputError
+from specjax.families.hf_config import HFConfig
+from specjax.models import RopeScaling
+
+_ORIGINAL = "original_max_position_embeddings"
+
+
+def rope_section(raw: HFConfig) -> HFConfig:
+    """Newer configs have `rope_parameters`; older ones have `rope_theta` and `rope_scaling`."""
+    return HFConfig(raw.typed("rope_scaling", {}) or raw.typed("rope_parameters", {}))
+
+
+def kind_of(rope: HFConfig) -> object:
+    return rope.get("rope_type", rope.get("type", "default"))
+
+
+def read_rope(raw: HFConfig, context_length: int) -> tuple[float, RopeScaling | None]:
+    """Returns the base of the frequencies, and how they are scaled."""
+    rope = rope_section(raw)
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise InputError("rope_parameters for each layer type are not supported")
+    for section in (raw, rope):
+        section.require(partial_rotary_factor=1, rope_interleaved=False)
+    theta, kind = rope.number("rope_theta", raw.number("rope_theta", 10_000.0)), kind_of(rope)
+    if kind == "default":
+        return theta, None
+    if kind == "linear":
+        return theta, RopeScaling("linear", rope.number("factor"))
+    original = raw.size(_ORIGINAL, rope.size(_ORIGINAL, context_length))
+    if kind == "llama3":
+        factor, low, high = map(rope.number, ("factor", "low_freq_factor", "high_freq_factor"))
+        return theta, RopeScaling("llama3", factor, low, high, original)
+    if kind == "yarn":
+        return theta, _yarn(rope, rope.number("factor", context_length / original), original)
+    if kind == "longrope":
+        return theta, _longrope(rope, rope.number("factor", context_length / original), original)
+    raise InputError(
+        f"the RoPE scaling {kind!r} is not supported, only llama3, linear, yarn and longrope"
+    )
+
+
+def _yarn(rope: HFConfig, factor: float, original: int) -> RopeScaling:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    usual = gain(1)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        usual = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
+    turns = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
+    amplitude, whole_bounds = rope.number("attention_factor", usual), rope.typed("truncate", True)
+    return RopeScaling("yarn", factor, *turns, original, amplitude, whole_bounds)
+
+
+def _longrope(rope: HFConfig, factor: float, original: int) -> RopeScaling:
+    divisors = [
+        HFConfig(short_factor=one).number("short_factor")
+        for one in rope.typed("short_factor", list[float]())
+    ]
+    usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
+    return RopeScaling(
+        "longrope",
+        factor,
+        original_context=original,
+        amplitude=rope.number("attention_factor", usual),
+        divisors=tuple(divisors),
+    )
