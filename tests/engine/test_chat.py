@@ -92,7 +92,7 @@ def test_all_of_a_chat_reaches_the_template(tmp_path, prompt, settings, expected
         ([USER], {"continue_final_message": True}, "end with the assistant's"),
         ([{"role": "system", "content": "a"}, USER], {"system": "b"}, "give one"),
         ([5], {"system": "b"}, "system needs text or messages"),
-        ([USER], {"chat_template_kwargs": {"chat_template": "x"}}, "refused the conversation"),
+        ([USER], {"chat_template_kwargs": {"chat_template": "x"}}, "no variable of the template"),
     ],
 )
 def test_what_the_template_would_drop_is_refused(tmp_path, prompt, settings, message):

@@ -77,7 +77,7 @@ def test_a_setting_is_used_under_any_of_its_names(tmp_path, row, settings):
         ({"max_length": 5}, "use max_new_tokens"),
         ({"temp": 23}, "use temperature"),
         ({"n": 3}, "--num-samples"),
-        ({"response_format": {"type": "json_object"}}, "no structured output"),
+        ({"response_format": {"type": "json_object"}}, "use structured_outputs"),
         ({"max_tokens": 4, "max_new_tokens": 5}, "max_new_tokens is given twice"),
         ({"settings": {"colour": "red"}}, "no setting 'colour'"),
         ({"prompt": None, "body": None}, "its prompt is empty"),
