@@ -34,7 +34,7 @@ SUITE = SUITES["smollm2"]
 REQUESTS = {1: 3, 4: 8, 16: 24}  # In one turn, by the number of clients.
 LONGEST_PROMPT, LLAMA_CONTEXT = 384, 512
 OURS, PLAIN, GENERATE = "specjax", "specjax, plain", "specjax, generate"
-LLAMA_METHODS = ("plain", "draft K = 3", "draft K up to 8")
+LLAMA_METHODS = ("plain", "draft K up to 8")  # The last is its best for one client, in bench_cpu.
 EDITS = (
     "Rename the method worth to total_value.",
     "Change the default of least from 5 to 10.",
