@@ -66,7 +66,6 @@ METHODS = {
     "bigram": (bigram, None),
     "lookup": (by_options("lookup", k=4), None),
     "lookup-block": (by_options("lookup", k=4), "block"),
-    "suffix": (by_options("suffix", k=4), None),
     "recycle": (by_options("recycle", k=3, tree=6), None),
     "skip": (by_options("skip:0m,1ac", k=3), None),
     "skip-tree": (by_options("skip:1-", k=2, tree=4), None),
@@ -76,6 +75,7 @@ METHODS = {
     "lookup+recycle": (by_options("lookup+recycle", k=2, tree=4), "token"),
     "auto": (automatic(by_options("model", k=4, auto=True)), None),
     "auto-tree": (automatic(by_options("lookup+model", k=3, tree=7, auto=True)), None),
+    "suffix": (by_options("suffix", k=4), None),
 }
 
 
