@@ -188,8 +188,8 @@ class AutoDrafter(struct.PyTreeNode):
 
     def pays_under_load(self, costs: np.ndarray, rows: int, batch: int) -> bool:
         """Returns whether some size would gain enough, with so many rows of a batch running."""
-        offered, accepted = (np.asarray(one)[:1].sum() for one in vars(self.tally).values())
-        rate = (accepted + TRUST * FIRST_CHANCE) / (offered + TRUST)
+        offered, accepted = np.asarray(self.tally.offered), np.asarray(self.tally.accepted)
+        rate = (accepted[:1].sum() + TRUST * FIRST_CHANCE) / (offered[:1].sum() + TRUST)
         cost = costs[0] + (costs[1] - costs[0]) * (rows - 1) / max(1, batch - 1)
         return bool((np.cumsum(rate ** np.arange(len(cost))) * cost[0] > LEAST_GAIN * cost).any())
 

@@ -158,7 +158,7 @@ def _differentiate_unblocked(primals: tuple, tangents: tuple) -> tuple[jax.Array
 
 
 def _scores(
-    queries: jax.Array, keys: jax.Array, mask: jax.Array, bias: jax.Array | None, cap: Cap = None
+    queries: jax.Array, keys: jax.Array, mask: jax.Array, bias: jax.Array | None, cap: Cap
 ) -> jax.Array:
     """Returns the masked scores, of shape [B, G, H / G, N, T]."""
     batch, count, _, size = queries.shape

@@ -19,7 +19,6 @@ _TYPES = {
     404: "not_found_error",
     429: "rate_limit_error",
     500: "server_error",
-    503: "server_error",
 }
 # Clients try again after a 429 or a 5xx. What the model failed on once would fail again.
 _HEADERS = {

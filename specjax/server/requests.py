@@ -8,7 +8,7 @@ from specjax.checkpoints.generation_config import GenerationConfig
 from specjax.checkpoints.hub_tokenizer import HubTokenizer
 from specjax.engine import Engine, Request
 from specjax.engine.detokenizer import IncrementalDetokenizer
-from specjax.engine.seeds import seed_at
+from specjax.engine.request import as_requests
 from specjax.engine.tokenizing import TokenizedRequest, samples_of
 from specjax.errors import InputError
 from specjax.server.errors import ApiError
@@ -63,14 +63,12 @@ class RequestReader:
             field, prompts = "prompt", body.prompts
             if body.echo and body.top is not None and self._engine.target.is_encoder_decoder:
                 raise ApiError("echo with logprobs needs a decoder-only model", "echo")
-        settings, rows = _settings(given), list[TokenizedRequest]()
-        for place, prompt in enumerate(prompts):
-            try:
-                request = Request(prompt, settings.replace(seed=seed_at(settings.seed, place)))
-                rows += samples_of(self._rows.tokenize(request, place), body.n)
-            except InputError as error:
-                raise _about_a_prompt(str(error), field, given) from None
-        return rows
+        settings = _settings(given)
+        try:
+            rows = list(self._rows.tokenize_all(as_requests(prompts, settings)))
+        except InputError as error:
+            raise _about_a_prompt(str(error), field, given) from None
+        return [sample for row in rows for sample in samples_of(row, body.n)]
 
     def detokenizer(self, row: TokenizedRequest) -> IncrementalDetokenizer | None:
         """Returns one that gives the row's text, with no regard for its stop strings."""
