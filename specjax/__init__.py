@@ -14,6 +14,7 @@ from specjax.errors import InputError
 if TYPE_CHECKING:
     from specjax import cluster, core, drafters, families, tasks, testing
     from specjax.checkpoints import load_model, save_model
+    from specjax.checkpoints.export import export
     from specjax.core import theory
     from specjax.engine import Completion, Engine, Request, RequestOutput, Scheduler, Settings
     from specjax.experiments.frames import to_frame
@@ -41,6 +42,7 @@ __all__ = [
     "cluster",
     "core",
     "drafters",
+    "export",
     "families",
     "load",
     "load_model",
@@ -60,6 +62,7 @@ _MODULES = {name: name for name in ("cluster", "core", "drafters", "families", "
 _MODULES |= {"t5x": "factory.t5x", "theory": "core.theory"}
 _HOMES = {
     "Partitioning": "models",
+    "export": "checkpoints.export",
     "load": "factory",
     "load_model": "checkpoints",
     "save_model": "checkpoints",

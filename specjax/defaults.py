@@ -4,6 +4,7 @@
 K = 3
 LOOKUP_K = 10
 SUFFIX_K = 16
+PARD_K = 8  # As its models are trained.
 TREE_DEPTH = 4
 RECYCLE_TREE = 11
 RECYCLE_DEPTH = 6

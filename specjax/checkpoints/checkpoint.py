@@ -18,6 +18,7 @@ from specjax.checkpoints.saved import INDEX, SavedModel
 from specjax.checkpoints.t5x_folder import find_t5x, open_arrays, read_settings
 from specjax.checkpoints.t5x_weights import END_TOKEN, T5XWeights, flatten_params
 from specjax.checkpoints.tokenizers import ByteTokenizer, Tokenizer
+from specjax.drafters.heads.layouts import is_drafter
 from specjax.errors import InputError
 from specjax.families import HFConfig
 from specjax.families.family import find_family, random_shapes
@@ -147,6 +148,11 @@ def _open_random(name: str) -> Checkpoint[Config]:
 def _open_hugging_face(name: str) -> Checkpoint[Config]:
     folder = hub.locate(name, hub.SMALL_FILES)
     raw = HFConfig(hub.read_config(name, folder))
+    if is_drafter(raw):
+        raise InputError(
+            f"{name} holds a drafter, not a whole model. Give an EAGLE-3, DFlash or DSpark one as "
+            "the draft for its own target; other kinds are not supported"
+        )
     # As in transformers, config.json gives the defaults only if there is no such file.
     file = folder / "generation_config.json"
     generation = hub.read_json(file) if file.exists() else raw

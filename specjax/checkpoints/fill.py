@@ -76,7 +76,7 @@ def fill(
         abstract, precision = weight.get_value(), precision_of.get(path, "none")
         importance = (importances or {}).get(path)
         if backend.is_native and abstract.dtype == jnp.bfloat16:
-            set_packed(weight, pack(_read_whole(read, path, weight), precision, arena, importance))
+            set_packed(weight, pack(read_whole(read, path, weight), precision, arena, importance))
         else:
             array = _on_devices(read, path, weight)
             stored = array if precision == "none" else quantized(array, precision, importance)
@@ -115,13 +115,13 @@ def _on_devices(read: ReadWeight, path: str, weight: nnx.Param) -> jax.Array:
     if weight.logical_axes[0] == "layer":
         paths = [path.replace(".all.", f".{layer}.") for layer in range(len(abstract))]
     if abstract.sharding is None:
-        return jax.device_put(np.array(_read_whole(read, path, weight), abstract.dtype, order="C"))
+        return jax.device_put(np.array(read_whole(read, path, weight), abstract.dtype, order="C"))
     if isinstance(read, RandomWeights):
         return read.on_devices(paths, weight)
     return _read_shards(read, paths, weight)
 
 
-def _read_whole(read: ReadWeight, path: str, weight: nnx.Param) -> np.ndarray:
+def read_whole(read: ReadWeight, path: str, weight: nnx.Param) -> np.ndarray:
     return read(path, weight, tuple(slice(0, size) for size in weight.get_value().shape))
 
 

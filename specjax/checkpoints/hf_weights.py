@@ -1,9 +1,11 @@
-"""Reads a model's weights from safetensors files, a slice at a time and without torch."""
+"""A model's weights as the tensors of safetensors files, read a slice at a time without torch."""
 
 import dataclasses
 import json
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,14 +13,17 @@ import safetensors
 from flax import nnx
 from numpy.typing import DTypeLike
 
+from specjax.checkpoints.fill import ReadWeight, read_whole
 from specjax.checkpoints.random_weights import Index
 from specjax.errors import InputError
 from specjax.families import Family
 from specjax.models import Config
 from specjax.models.config import weight_shapes
+from specjax.models.layers import declared_weights
 from specjax.system.cache_keys import file_stamps
 
 _FLOATS: dict[str, DTypeLike] = {"BF16": jnp.bfloat16, "F16": "<f2", "F32": "<f4", "F64": "<f8"}
+_TYPES = _FLOATS | {"I32": "<i4", "I64": "<i8"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +33,13 @@ class _Tensor:
     shape: tuple[int, ...]
     dtype: str
     offset: int  # Of its first byte in the file.
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        if self.dtype not in _TYPES:
+            raise InputError(f"{self.key} in {self.file} is {self.dtype}, which is not supported")
+        # The file is mapped anew for each read, since pages that stay mapped count as used memory.
+        mapped = np.memmap(self.file, _TYPES[self.dtype], "r", self.offset, self.shape)
+        return np.asarray(mapped[index])
 
 
 def _tensors_in(file: Path) -> list[_Tensor]:
@@ -48,18 +60,12 @@ def _tensors_in(file: Path) -> list[_Tensor]:
     ]
 
 
-def _read(tensor: _Tensor, index: Index) -> np.ndarray:
-    # The file is mapped anew for each read, since pages that stay mapped count as used memory.
-    mapped = np.memmap(tensor.file, _FLOATS[tensor.dtype], "r", tensor.offset, tensor.shape)
-    return np.asarray(mapped[index])
-
-
 def _equal(first: _Tensor, second: _Tensor) -> bool:
     """Compares two tensors, a few thousand rows at a time."""
     if first.shape != second.shape or not {first.dtype, second.dtype} <= _FLOATS.keys():
         return False
     pieces = [(slice(at, at + 4096),) for rows in first.shape[:1] for at in range(0, rows, 4096)]
-    return all(np.array_equal(_read(first, rows), _read(second, rows)) for rows in pieces)
+    return all(np.array_equal(first[rows], second[rows]) for rows in pieces)
 
 
 def _require_same(first: _Tensor, second: _Tensor) -> None:
@@ -68,6 +74,14 @@ def _require_same(first: _Tensor, second: _Tensor) -> None:
             f"{first.key} in {first.file} and {second.key} in {second.file} differ, but the model "
             "has one weight for both"
         )
+
+
+def open_tensors(files: list[Path]) -> dict[str, _Tensor]:
+    """Returns the files' tensors by their names without a prefix. Indexing one reads it."""
+    tensors: dict[str, _Tensor] = {}
+    for tensor in (one for file in files for one in _tensors_in(file)):
+        _require_same(tensors.setdefault(_unprefixed(tensor.key), tensor), tensor)
+    return tensors
 
 
 class SafetensorsWeights:
@@ -80,9 +94,7 @@ class SafetensorsWeights:
     def __init__(self, folder: Path, files: list[Path], family: Family, config: Config) -> None:
         self._folder, self._family, self._files = folder, family, files
         self._first_stamps = file_stamps(files)
-        self._tensors: dict[str, _Tensor] = {}
-        for tensor in (one for file in files for one in _tensors_in(file)):
-            _require_same(self._tensors.setdefault(_unprefixed(tensor.key), tensor), tensor)
+        self._tensors = open_tensors(files)
         embeddings, heads = self._names("embedding.weight"), self._names("head.weight")
         tables = [name for name in embeddings + heads if name in self._tensors] or embeddings
         stored = {name: self._tensors[name] for name in tables if name in self._tensors}
@@ -96,8 +108,7 @@ class SafetensorsWeights:
         self._sources: dict[str, tuple[str, int]] = {}
         expected: dict[str, tuple[int, ...]] = {}
         shapes = weight_shapes(self.config)
-        order = {layer: index for index, layer in enumerate(family.tensor_names)}
-        for path in sorted(shapes, key=lambda path: order.get(_pattern(path)[0], 0)):
+        for path in _in_order(family, shapes):
             names = tables if path == "head.weight" and self.config.tied else self._names(path)
             name = next((one for one in names if one in self._tensors), None)
             if name is None:
@@ -113,8 +124,8 @@ class SafetensorsWeights:
         name, start = self._sources[path]
         index = (slice(start + index[0].start, start + index[0].stop), *index[1:])
         if self._is_transposed(path):
-            return _read(self._tensors[name], index[::-1]).T
-        values, offset = _read(self._tensors[name], index), self._family.norm_offset
+            return self._tensors[name][index[::-1]].T
+        values, offset = self._tensors[name][index], self._family.norm_offset
         return (
             values.astype(np.float32) + offset
             if offset and path.endswith("norm.weight")
@@ -130,14 +141,7 @@ class SafetensorsWeights:
         return stamps, self._sources, self._family.transposed_blocks, self._family.norm_offset
 
     def _names(self, path: str) -> list[str]:
-        """Returns the names that a checkpoint may have for the weight at `path`."""
-        pattern, layer = _pattern(path)
-        if (names := self._family.tensor_names.get(pattern)) is None:
-            raise InputError(
-                f"tensor_names of the family {self._family.model_type!r} lacks {pattern!r}"
-            )
-        names, leaf = (names,) if isinstance(names, str) else names, path.rpartition(".")[2]
-        return [_unprefixed(f"{name.replace('{layer}', layer)}.{leaf}") for name in names]
+        return list(map(_unprefixed, _names_of(self._family, path)))
 
     def _is_transposed(self, path: str) -> bool:
         return self._family.transposed_blocks and path.startswith("blocks.")
@@ -158,6 +162,40 @@ class SafetensorsWeights:
                     f"{self._folder} holds tensors that its config.json has no place for, "
                     f"such as {key}; running without them would be wrong"
                 )
+
+
+def written_tensors(
+    family: Family, config: Config, read: ReadWeight
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields a model's tensors with their names. It inverts `SafetensorsWeights`."""
+    weights, paths_of = declared_weights(config.build(jnp.float32)), dict[str, list[str]]()
+    for path in _in_order(family, weights):
+        is_table = path == "head.weight" and config.tied
+        names = _names_of(family, "embedding.weight" if is_table else path)
+        paths_of.setdefault(family.written_name(config, names), []).append(path)
+    for name, paths in paths_of.items():
+        tensor = np.concatenate([read_whole(read, path, weights[path]) for path in paths])
+        if family.norm_offset and paths[0].endswith("norm.weight"):
+            tensor = tensor.astype(np.float32) - family.norm_offset
+        yield (
+            name,
+            tensor.T if family.transposed_blocks and paths[0].startswith("blocks.") else tensor,
+        )
+
+
+def _in_order(family: Family, paths: Iterable[str]) -> list[str]:
+    """Sorts weights as the outputs of a fused tensor are."""
+    order = {layer: index for index, layer in enumerate(family.tensor_names)}
+    return sorted(paths, key=lambda path: order.get(_pattern(path)[0], 0))
+
+
+def _names_of(family: Family, path: str) -> list[str]:
+    """Returns the names that a checkpoint may have for the weight at `path`."""
+    pattern, layer = _pattern(path)
+    if (names := family.tensor_names.get(pattern)) is None:
+        raise InputError(f"tensor_names of the family {family.model_type!r} lacks {pattern!r}")
+    names, leaf = (names,) if isinstance(names, str) else names, path.rpartition(".")[2]
+    return [f"{name.replace('{layer}', layer)}.{leaf}" for name in names]
 
 
 def _pattern(path: str) -> tuple[str, str]:

@@ -121,7 +121,7 @@ def read_config(name: str, folder: Path) -> dict[str, Any]:
     return config
 
 
-def weight_files(name: str, folder: Path) -> list[Path]:
+def weight_files(name: str, folder: Path, is_drafter: bool = False) -> list[Path]:
     """Returns the safetensors files that transformers would read, and downloads any it lacks."""
     config, commit = read_config(name, folder), revision_of(name, folder)
 
@@ -138,7 +138,7 @@ def weight_files(name: str, folder: Path) -> list[Path]:
         is_split = (folder / INDEX_FILE).exists()
         (file,) = fetch([SINGLE_FILE], progress=not is_split)  # It wins even over an index.
         if not (file.exists() or is_split):
-            raise InputError(_no_safetensors(name, config, on_hub=commit is not None))
+            raise InputError(_no_safetensors(name, config, commit is not None, is_drafter))
         file = file if file.exists() else folder / INDEX_FILE
     elif str(named).endswith((".safetensors", ".safetensors.index.json")):
         (file,) = fetch([named])
@@ -152,10 +152,13 @@ def weight_files(name: str, folder: Path) -> list[Path]:
     return fetch(sorted(set(listed.values())))
 
 
-def _no_safetensors(name: str, config: dict[str, Any], on_hub: bool) -> str:
+def _no_safetensors(name: str, config: dict[str, Any], on_hub: bool, is_drafter: bool) -> str:
     ways = [
-        f"{name} has no {SINGLE_FILE}. Other formats are not read, as a pickle can run code. "
-        "transformers converts one with from_pretrained(NAME).save_pretrained(FOLDER)."
+        f"{name} has no {SINGLE_FILE}. Other formats are not read, as a pickle can run code.",
+        "In a copy of its folder, convert one with safetensors.torch.save_file(torch.load("
+        f"'pytorch_model.bin', 'cpu', weights_only=True), '{SINGLE_FILE}')."
+        if is_drafter
+        else "transformers converts one with from_pretrained(NAME).save_pretrained(FOLDER).",
     ]
     if on_hub:
         ways.append(

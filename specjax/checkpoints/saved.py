@@ -174,9 +174,11 @@ def network_to_json(config: Config | HeadsConfig) -> dict[str, Any]:
     if not isinstance(config, HeadsConfig):
         return config_to_json(config)
     fields = vars(config) | {"target": config_to_json(config.target)}
-    del fields["method"], fields["builder"]
+    del fields["method"], fields["builder"], fields["decoder"]
     if options := fields.pop("options"):
         fields["options"] = dict(options)
+    if config.decoder is not None:
+        fields["decoder"] = config_to_json(config.decoder)
     return {"family": config.method, "config": fields}
 
 
@@ -184,6 +186,7 @@ def _config_from_json(family: str, fields: dict[str, Any], folder: epath.Path) -
     if not {"target", "vocabulary"} <= fields.keys():
         return config_from_json(family, fields)
     fields = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
-    fields["target"] = config_from_json(**fields["target"])
+    for name in fields.keys() & {"target", "decoder"}:
+        fields[name] = config_from_json(**fields[name])
     fields["options"] = tuple(fields.get("options", {}).items())
     return HeadsConfig(method=family, builder=stored_method(family, folder).build, **fields)

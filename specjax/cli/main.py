@@ -10,6 +10,7 @@ import typer
 from specjax.cli.bench import bench
 from specjax.cli.check import check
 from specjax.cli.ending import ending_plainly
+from specjax.cli.export import export
 from specjax.cli.generate import generate
 from specjax.cli.hosts import joining_cluster
 from specjax.cli.options import expand_option_groups
@@ -29,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (generate, serve, bench, check, tune, sweep, plan, train):
+for command in (generate, serve, bench, check, tune, sweep, plan, train, export):
     app.command()(expand_option_groups(command))
 app.command(context_settings={"ignore_unknown_options": True})(run)  # They override its config.
 

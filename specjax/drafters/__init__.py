@@ -5,6 +5,7 @@ layers skipped.
 """
 
 from specjax.drafters.auto import AutoDrafter
+from specjax.drafters.block_tree import BlockTreeDrafter
 from specjax.drafters.chain import ChainDrafter
 from specjax.drafters.dynamic_tree import DynamicTreeDrafter
 from specjax.drafters.fallback import FallbackDrafter
@@ -13,6 +14,7 @@ from specjax.drafters.heads import Borrowed, EaglePredictor, MedusaPredictor
 from specjax.drafters.lookup import LookupDrafter
 from specjax.drafters.model import ModelPredictor
 from specjax.drafters.ngram import NGram, fit_ngram
+from specjax.drafters.pard import PardPredictor
 from specjax.drafters.predictor import Predictor
 from specjax.drafters.quantized_self import SelfPredictor
 from specjax.drafters.recycle import RecycleDrafter
@@ -25,6 +27,7 @@ from specjax.drafters.vocabularies import Intersection, SharedIds
 
 __all__ = [
     "AutoDrafter",
+    "BlockTreeDrafter",
     "Borrowed",
     "ChainDrafter",
     "DynamicTreeDrafter",
@@ -36,6 +39,7 @@ __all__ = [
     "MedusaPredictor",
     "ModelPredictor",
     "NGram",
+    "PardPredictor",
     "Predictor",
     "RecycleDrafter",
     "SelfPredictor",

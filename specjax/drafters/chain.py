@@ -10,7 +10,7 @@ from specjax.core import Draft, History, Model, Sampling, Tokens, Turn, distribu
 from specjax.core.sampling import greedy_choice, penalise, soft_distribution
 from specjax.drafters.acceptance import acceptance_log_probs
 from specjax.drafters.model import ModelPredictor
-from specjax.drafters.predictor import PredictorDrafter
+from specjax.drafters.predictor import PredictorDrafter, predictor_traits
 from specjax.drafters.stepping import repeat, set_column
 from specjax.drafters.vocabularies import SharedIds
 
@@ -35,7 +35,8 @@ class ChainDrafter(PredictorDrafter):
         predictor: The source of the draft's logits.
         k: The maximum draft length.
         confidence: A row stops once the product of the predictor's top probabilities falls below
-            this. At 0, it stops where the turn's `budget` says, if there is one.
+            this, or that of its own estimates of acceptance if it has any. At 0, it stops where
+            the turn's `budget` says, if there is one.
     """
 
     k: int = struct.field(pytree_node=False)
@@ -65,9 +66,9 @@ class ChainDrafter(PredictorDrafter):
 
     @property
     def replayable(self) -> bool:
-        """Heads and skipped layers read their own states within a draft, and so are not."""
+        """Other predictors than a plain draft model depend on where the draft began."""
         predictor = self.predictor
-        if not isinstance(predictor, ModelPredictor) or self.confidence:
+        if type(predictor) is not ModelPredictor or self.confidence:
             return False
         return isinstance(predictor.vocabulary, SharedIds)
 
@@ -81,6 +82,7 @@ class ChainDrafter(PredictorDrafter):
         # verifier never reads q, and a draft under a budget is often empty, so writing its zeros
         # would waste time.
         needs_q = not turn.sampling.all_greedy and (turn.budget is None or not turn.coupled)
+        estimate = predictor_traits(self.predictor).acceptance
 
         def draw_one(at: jax.Array, carry: _Carry) -> _Carry:
             active, top_prob, last, history, draft, state = carry
@@ -104,10 +106,14 @@ class ChainDrafter(PredictorDrafter):
             # The token that ends the chain is kept, because a decision to drop a sampled token that
             # depended on its value would bias the output.
             if self.confidence:
-                top_prob *= jax.nn.softmax(logits[:, 0]).max(-1)
+                top_prob *= estimate(state) if estimate else jax.nn.softmax(logits[:, 0]).max(-1)
                 active &= top_prob >= self.confidence
             elif turn.budget is not None and not turn.straight_line:
-                top_prob *= jnp.exp(acceptance_log_probs(turn, at, logits)[:, 0].max(-1))
+                top_prob *= (
+                    estimate(state)
+                    if estimate
+                    else jnp.exp(acceptance_log_probs(turn, at, logits)[:, 0].max(-1))
+                )
                 active &= ~(top_prob < turn.budget.floor[at])
             return _Carry(active, top_prob, token, history, draft, state)
 

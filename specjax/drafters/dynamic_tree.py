@@ -44,6 +44,11 @@ class DynamicTreeDrafter(PredictorDrafter):
         """The number of nodes that are expanded at each level."""
         return math.ceil(self.size / self.depth)
 
+    @property
+    def floor(self) -> float:
+        """The logarithm of `confidence`."""
+        return math.log(self.confidence) if self.confidence else -math.inf
+
     def init(self, prompt: Tokens, target: Prefill, room: int) -> Any:
         """Returns the predictor's state, with extra room for the nodes that a draft expands."""
         return self.predictor.init(prompt, target, room + block_size(self.depth, self.width))
@@ -51,7 +56,6 @@ class DynamicTreeDrafter(PredictorDrafter):
     def propose(self, state: Any, turn: Turn) -> tuple[Draft, Any]:
         """Returns a tree with `tokens` [B, size] and no `probs`, and the predictor's state."""
         batch, width, fan_out = len(turn.running), self.width, min(self.size, 2 * self.width)
-        floor = math.log(self.confidence) if self.confidence else -math.inf
 
         # Candidates are numbered from 1, level by level; 0 is the root.
         def expand(found: tuple, level: jax.Array, logits: jax.Array) -> tuple[tuple, Frontier]:
@@ -61,7 +65,7 @@ class DynamicTreeDrafter(PredictorDrafter):
             if turn.sampling.details:
                 q = jax.vmap(rows.take)(soft_distribution(logits, turn.sampling), token)
             value = (frontier_value[..., None] + log_prob).reshape(batch, -1)
-            value, token = jnp.where(value > floor, value, -jnp.inf), token.reshape(batch, -1)
+            value, token = jnp.where(value > self.floor, value, -jnp.inf), token.reshape(batch, -1)
             new = (value, token, jnp.repeat(frontier_number, fan_out, axis=1), q.reshape(batch, -1))
             candidates = jax.tree.map(lambda old, one: set_column(old, level, one), candidates, new)
             best, count = _best(value, width)
@@ -75,14 +79,25 @@ class DynamicTreeDrafter(PredictorDrafter):
         (candidates, _, _), state, cache = grow(
             self.predictor, state, turn, self.depth, width, expand, start
         )
-        value, token, parent, q = (array.reshape(batch, -1) for array in candidates)
+        return self.pruned(turn, cache, *(one.reshape(batch, -1) for one in candidates)), state
+
+    def pruned(
+        self,
+        turn: Turn,
+        cache: Any,
+        value: jax.Array,
+        token: jax.Array,
+        parent: jax.Array,
+        q: jax.Array,
+    ) -> Draft:
+        """Keeps the best candidates. Each array is [B, M], and `parent` counts them from 1."""
         # No child has a higher value than its parent, so a stable sort puts parents first.
         kept, length = _best(value, self.size)
         numbers = jnp.pad(kept + 1, ((0, 0), (1, 0)))
         parents = jnp.argmax(rows.take(parent, kept)[..., None] == numbers[:, None], axis=-1)
         tree = Tree.from_parents(jnp.where(rows.first(length, self.size), parents, 0), self.depth)
         shown = rows.take(q, kept) if turn.sampling.details else None
-        return Draft(rows.take(token, kept), None, length, tree, cache, shown), state
+        return Draft(rows.take(token, kept), None, length, tree, cache, shown)
 
 
 def _best(value: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:

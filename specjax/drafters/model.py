@@ -104,7 +104,7 @@ class ModelPredictor(struct.PyTreeNode):
             backlog = rows.take(text.ids, cached[:, None] + jnp.arange(slots))
             tokens = Tokens(jnp.where(first, backlog, draft_ids), jnp.where(first, missed, length))
             wanted = jnp.where(first, missed[:, None] - 1, jnp.arange(count))
-            logits, cache = self._logits_at(wanted, cache, tokens, offset, tree)
+            logits, cache = self.logits_at(wanted, cache, tokens, offset, tree)
             done = jnp.minimum(missed, text.length - 1 - cached).clip(0)  # The root stays pending.
             return self.model.commit(cache, done), cached + done, logits
 
@@ -121,7 +121,8 @@ class ModelPredictor(struct.PyTreeNode):
         state = ModelState(cache, text.replace(ids=ids), cached, computed, state.spare)
         return self.vocabulary.target_logits(logits), state, turn.cache
 
-    def _logits_at(self, positions: jax.Array, *arguments: Any) -> tuple[jax.Array, Any]:
+    def logits_at(self, positions: jax.Array, *arguments: Any) -> tuple[jax.Array, Any]:
+        """Calls `model.extend`. Returns the logits at `positions` [B, n] and the cache."""
         model: Any = self.model
         if model_traits(model).takes_only:  # The head is much of a small model.
             output, cache = model.extend(*arguments, only=positions)

@@ -1,11 +1,15 @@
 """The interface between a source of draft logits and the drafters that build chains and trees."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 
-from specjax.core import Outcome, Prefill, Tokens, Tree, Turn
+from specjax.core import Outcome, Prefill, Tokens, Tree, Turn, rows
+from specjax.core.traits import traits_of
 
 
 class Predictor(Protocol):
@@ -51,6 +55,32 @@ class Predictor(Protocol):
 
     def update(self, state: Any, outcome: Outcome) -> Any:
         """Returns the state for the next round, given the outcome of this one."""
+
+
+@dataclasses.dataclass(frozen=True)
+class PredictorTraits:
+    """The optional members of a `Predictor`.
+
+    Attributes:
+        ignores_path: Its logits depend only on a node's depth. So one call of `extend`, on a chain
+            of placeholders, gives those of a whole tree.
+        acceptance: Given its state after `extend`, returns its own estimate [B] of the chance that
+            the token after the first of those nodes is accepted.
+    """
+
+    ignores_path: bool = False
+    acceptance: Callable[[Any], jax.Array] | None = None
+
+
+def predictor_traits(predictor: Predictor) -> PredictorTraits:
+    """Returns the predictor's optional members, with defaults for those that it lacks."""
+    return traits_of(predictor, PredictorTraits())
+
+
+def depths_of(nodes: Tokens, offset: jax.Array, tree: Tree | None) -> jax.Array:
+    """Returns the depths [B, n] of the nodes that `extend` is given."""
+    node = jnp.broadcast_to(offset + jnp.arange(nodes.ids.shape[1]), nodes.ids.shape)
+    return node if tree is None else rows.take(tree.depth, node)
 
 
 class PredictorDrafter(struct.PyTreeNode):

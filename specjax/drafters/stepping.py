@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from specjax.core import Turn
+from specjax.core import Turn, rows
 
 Carry = TypeVar("Carry")
 
@@ -45,6 +45,13 @@ def repeat(
         lambda so_far: (so_far[0] + 1, step(*so_far)),
         (jnp.int32(0), start),
     )[1]
+
+
+def at_root(offset: jax.Array, begin: Callable[[Carry], Carry], state: Carry) -> Carry:
+    """Applies `begin` to a predictor's state if `offset` is 0. A static offset costs no branch."""
+    if rows.is_static(offset):
+        return state if offset else begin(state)
+    return lax.cond(offset == 0, begin, lambda same: same, state)
 
 
 def set_column(array: jax.Array, index: jax.Array | int, column: jax.Array) -> jax.Array:

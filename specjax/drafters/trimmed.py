@@ -4,7 +4,6 @@ Unlike the paper's, the head also has the tokens of each row's prompt. The targe
 vocabulary, so its distribution is preserved: any other token arrives as a correction.
 """
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Self
 
@@ -63,10 +62,11 @@ class TrimmedHead(struct.PyTreeNode):
     kept: int = struct.field(pytree_node=False)
     multiply: Multiply = struct.field(pytree_node=False, default=matmul)
     cap: float | None = struct.field(pytree_node=False, default=None)  # The model's `logit_cap`.
+    is_whole: bool = struct.field(pytree_node=False, default=False)  # Column i is token i.
 
     @classmethod
     def of(cls, model: Transformer, tokens: np.ndarray, plain: DTypeLike | None = None) -> Self:
-        """Copies the rows of `tokens` from a model's LM head.
+        """Copies the rows of `tokens` from a model's LM head, or shares it if they are all of it.
 
         Args:
             model: The model, which may have only shapes.
@@ -83,10 +83,14 @@ class TrimmedHead(struct.PyTreeNode):
 
         weight = model.head.weight.get_value()
         only_declared = isinstance(weight, jax.ShapeDtypeStruct)
-        head = (functools.partial(jax.eval_shape, select) if only_declared else select)(weight)
+        is_whole = np.array_equal(tokens, np.arange(model.vocab_size))
+        if plain or not is_whole:
+            weight = jax.eval_shape(select, weight) if only_declared else select(weight)
         column = np.full(model.vocab_size, -1, np.int32)
         column[tokens] = np.arange(len(tokens))
-        return cls(head, jax.device_put(column), len(tokens), cap=model.logit_cap)
+        return cls(
+            weight, jax.device_put(column), len(tokens), cap=model.logit_cap, is_whole=is_whole
+        )
 
     def for_prompt(self, model: Transformer, prompt: Tokens) -> PromptHead:
         """Gathers the rows of `model`'s LM head that the prompts need and this head lacks."""
@@ -97,31 +101,38 @@ class TrimmedHead(struct.PyTreeNode):
         rows = model.head.rows(jnp.minimum(ids, absent - 1))
         return PromptHead(ids, model.partitioning.constrain(rows, "batch"))
 
-    def logits(self, x: jax.Array, prompt: PromptHead) -> jax.Array:
+    def logits(self, x: jax.Array, prompt: PromptHead | None) -> jax.Array:
         """Returns the logits [B, N, V] of `x` [B, N, width], with -inf for other tokens."""
-        kept, in_prompt = self._parts(x, prompt)
-        logits = jnp.where(self.column < 0, -jnp.inf, kept[..., self.column])
-        return jax.vmap(lambda row, ids, own: row.at[:, ids].set(own, mode="drop"))(
-            logits, prompt.ids, in_prompt
-        )
+        return self.by_token(self.columns(x, prompt), prompt)
 
-    def columns(self, x: jax.Array, prompt: PromptHead) -> jax.Array:
+    def columns(self, x: jax.Array, prompt: PromptHead | None) -> jax.Array:
         """Returns the same logits by column, [B, N, kept + T], which takes less memory."""
-        kept, in_prompt = self._parts(x, prompt)
+        kept = soft_cap(self.multiply(x, self.weight, self.kept), self.cap)
+        if prompt is None:
+            return kept
+        in_prompt = soft_cap(jnp.einsum("bnw,btw->bnt", x, prompt.weight), self.cap)
         in_prompt = jnp.where(prompt.ids[:, None] < self.column.size, in_prompt, -jnp.inf)
         return jnp.concatenate([kept, in_prompt], axis=-1)
 
-    def column_of(self, ids: jax.Array, prompt: PromptHead) -> jax.Array:
+    def by_token(self, columns: jax.Array, prompt: PromptHead | None) -> jax.Array:
+        """Turns logits by column into logits [B, N, V]."""
+        if self.is_whole:
+            return columns[..., : self.kept]
+        logits = jnp.where(self.column < 0, -jnp.inf, columns[..., self.column])
+        if prompt is None:
+            return logits
+        return jax.vmap(lambda row, ids, own: row.at[:, ids].set(own, mode="drop"))(
+            logits, prompt.ids, columns[..., self.kept :]
+        )
+
+    def column_of(self, ids: jax.Array, prompt: PromptHead | None) -> jax.Array:
         """Returns the column of each of `ids` [B, ...], or -1 for a token that has none."""
+        if prompt is None:
+            return self.column[ids]
         own = self.kept + jnp.arange(prompt.ids.shape[1], dtype=jnp.int32)
         return jax.vmap(lambda extra, ids: self.column.at[extra].set(own, mode="drop")[ids])(
             prompt.ids, ids
         )
-
-    def _parts(self, x: jax.Array, prompt: PromptHead) -> tuple[jax.Array, jax.Array]:
-        kept = self.multiply(x, self.weight, self.kept)
-        in_prompt = jnp.einsum("bnw,btw->bnt", x, prompt.weight)
-        return soft_cap(kept, self.cap), soft_cap(in_prompt, self.cap)
 
 
 class TrimmedCache(struct.PyTreeNode):

@@ -11,7 +11,14 @@ _METHODS = {
     "recycle": "token recycling",
     "self": "its quantized self",
 }
-_TRAINED = {"distill": "distilled", "finetune": "fine-tuned", "medusa": "Medusa", "eagle": "EAGLE"}
+_TRAINED = {
+    "distill": "distilled",
+    "finetune": "fine-tuned",
+    "medusa": "Medusa",
+    "eagle": "EAGLE",
+    "eagle3": "EAGLE-3",
+    "dflash": "DFlash",
+}
 _OPTIONS = {
     "layers": "first {} layers",
     "tree": "tree of {}",

@@ -12,7 +12,9 @@ from specjax.checkpoints.tokenizers import token_texts
 from specjax.core import Drafter, Model, Verifier, verify_block
 from specjax.core.traits import is_coupled, is_straight_line
 from specjax.core.verifiers import BLOCK_NEEDS_A_CHAIN
+from specjax.drafters.heads.registry import import_method
 from specjax.drafters.model import CATCH_UP_SLOTS
+from specjax.drafters.predictor import predictor_traits
 from specjax.drafters.vocabularies import Vocabulary
 from specjax.engine.request import valid_text
 from specjax.errors import InputError
@@ -87,12 +89,14 @@ class DraftConfig(DraftSpec, DraftOptions):
         if self.kind == "none" or self.k == 0:
             return None
         given = (target, tokenizer, model, model_tokenizer)
+        if self.k is None and (depth := self._own_depth(target, model)):
+            return dataclasses.replace(self, k=depth).drafter(*given)
         if not self.auto or self.kind == "factory":
             return self._fixed_drafter(*given)
         places, on_cpu = max(self.tree, defaults.CPU_AUTO_PLACES), not is_straight_line(target)
         if not on_cpu:  # An accelerator's budget counts each row's root too.
             places = max(self.tree + 1, defaults.AUTO_PLACES)
-        longest = dataclasses.replace(self, k=self.k or self._auto_depth(target, model))
+        longest = dataclasses.replace(self, k=self.k or self._auto_depth(target))
         return drafters.AutoDrafter.of(
             longest._fixed_drafter(*given), places=places, sizes_rows=on_cpu
         )
@@ -130,11 +134,20 @@ class DraftConfig(DraftSpec, DraftOptions):
         else:
             assert model is not None
             vocabulary = self._vocabulary(target, tokenizer, model, model_tokenizer)
-            model = self._trimmed(model, model_tokenizer or tokenizer)
+            mask_token, model = (
+                _mask_token(model),
+                self._trimmed(model, model_tokenizer or tokenizer),
+            )
             sits_out = self.copies_first or self.auto
             behind = CATCH_UP_SLOTS if sits_out else 4 * self.intersect_tokenizers
             slots = max(behind, self._depth + 1 if self.tree else 2)
-            drafter = self._chain_or_tree(drafters.ModelPredictor(model, vocabulary, slots))
+            predictor = drafters.ModelPredictor(model, vocabulary, slots)
+            if mask_token is not None:  # Its one pass also reads all that the last round emitted.
+                slots = max(behind, self._depth + 1)
+                predictor = drafters.PardPredictor(
+                    model, vocabulary, slots, mask_token, self._depth
+                )
+            drafter = self._chain_or_tree(predictor)
         if not self.copies_first:
             return drafter
         lookup = drafters.LookupDrafter(max(self._depth, defaults.LOOKUP_K), MIN_LOOKUP_MATCH)
@@ -144,13 +157,22 @@ class DraftConfig(DraftSpec, DraftOptions):
     def _depth(self) -> int:
         return min(self.k or defaults.TREE_DEPTH, self.tree) if self.tree else self.k or defaults.K
 
-    def _auto_depth(self, target: Model, model: Model | Heads | None) -> int | None:
+    def _own_depth(self, target: Model, model: Model | Heads | None) -> int | None:
+        """The default K of a draft that was trained to predict a fixed number of tokens."""
+        if self.kind != "model":
+            return None
+        if not isinstance(model, Heads):
+            return None if _mask_token(model) is None else defaults.PARD_K
+        usual = (self.auto and self._auto_depth(target)) or self._depth
+        is_block = import_method(model.config.method).drafts_a_block
+        return min(greatest_depth(model.config) or 0, MAX_K if is_block else usual)
+
+    def _auto_depth(self, target: Model) -> int | None:
         """The longest chain under `auto`. Other methods keep their own default depth."""
         if self.tree or self.kind in ("lookup", "suffix", "recycle"):
             return None
         is_native = isinstance(target, Transformer) and target.is_native
-        depth = defaults.NATIVE_AUTO_K if is_native else defaults.AUTO_K
-        return min(depth, greatest_depth(isinstance(model, Heads) and model.config) or depth)
+        return defaults.NATIVE_AUTO_K if is_native else defaults.AUTO_K
 
     def _refuse_unused_options(self) -> None:
         predicts = self.kind in ("model", "self", "skip")
@@ -187,7 +209,9 @@ class DraftConfig(DraftSpec, DraftOptions):
         if not self.tree:
             return drafters.ChainDrafter(predictor, self._depth, self.confidence)
         if self.tree_shape == "dynamic":
-            return drafters.DynamicTreeDrafter(predictor, self.tree, self._depth, self.confidence)
+            in_one_pass = predictor_traits(predictor).ignores_path
+            kind = drafters.BlockTreeDrafter if in_one_pass else drafters.DynamicTreeDrafter
+            return kind(predictor, self.tree, self._depth, self.confidence)
         shape = drafters.best_tree(self.tree_rates or defaults.TREE_RATES, self.tree, self._depth)
         return drafters.FixedTreeDrafter(predictor, shape)
 
@@ -197,8 +221,8 @@ class DraftConfig(DraftSpec, DraftOptions):
                 "trained heads use the target's tokenizer, and the vocabulary that they were "
                 "trained with; leave out draft_vocab and intersect_tokenizers"
             )
-        predictor, depth = heads_predictor(heads, target, self._depth, self.k is not None)
-        return dataclasses.replace(self, k=depth)._chain_or_tree(predictor)
+        predictor = heads_predictor(heads, target, self._depth)
+        return self._chain_or_tree(predictor)
 
     def _vocabulary(
         self, target: Model, ours: Tokenizer | None, model: Model, theirs: Tokenizer | None
@@ -224,6 +248,10 @@ class DraftConfig(DraftSpec, DraftOptions):
         counted = map(tokenizer.encode, texts) if tokenizer else ()
         kept = drafters.frequent_tokens(model.vocab_size, self.draft_vocab, counted)
         return drafters.Trimmed.of(model, kept)
+
+
+def _mask_token(model: object) -> int | None:
+    return model.config.mask_token if isinstance(model, Transformer) else None
 
 
 def draft_config_for(

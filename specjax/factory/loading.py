@@ -9,11 +9,12 @@ from typing import Any, Self
 
 import jax
 
-from specjax.checkpoints import Checkpoint, Tokenizer, load_models, open_checkpoint
+from specjax.checkpoints import Checkpoint, Tokenizer, load_models
 from specjax.checkpoints.checkpoint import open_target
 from specjax.checkpoints.generation_config import GenerationConfig
 from specjax.checkpoints.kernel_choice import wanted_backend
 from specjax.checkpoints.loading import declare_model, outline_model
+from specjax.checkpoints.published_heads import open_draft
 from specjax.checkpoints.tokenizers import first_difference, load_tokenizer
 from specjax.core import Drafter, Model
 from specjax.engine import Engine
@@ -21,7 +22,6 @@ from specjax.errors import InputError
 from specjax.factory.compile_cache import enable_compile_cache
 from specjax.factory.draft_config import DraftConfig, draft_config_for
 from specjax.factory.factories import verifier_named
-from specjax.factory.heads import open_published_heads
 from specjax.factory.meshes import make_mesh, partitionings
 from specjax.kernels.backend import Backend
 from specjax.kernels.layouts import BITS
@@ -44,9 +44,10 @@ def load(target: Named, draft: Named | None = None, **options: Any) -> Engine:
 
     Args:
         target: A hub name, a folder or `random:SHAPE[:SEED]`.
-        draft: A smaller model, named in the same way; a folder from `train`; or `lookup`,
-            `suffix`, `recycle`, `self`, `skip[:LAYERS]`, `lookup+MODEL` or
-            `package.module:factory`. With none, decoding is plain. docs/methods.md explains each.
+        draft: A smaller model, named in the same way; a folder from `train`; a published
+            EAGLE-3, DFlash or PARD drafter; or `lookup`, `suffix`, `recycle`, `self`,
+            `skip[:LAYERS]`, `lookup+MODEL` or `package.module:factory`. With none, decoding is
+            plain. docs/methods.md explains each.
         **options
 
     Returns:
@@ -250,7 +251,7 @@ def _without_values(leaf: object) -> object:
 
 def _open_draft(name: Named, target: Checkpoint) -> Checkpoint:
     try:
-        return open_published_heads(name, target) or open_checkpoint(name)
+        return open_draft(name, target)
     except InputError as error:
         is_bare_word = isinstance(name, str) and not (
             "/" in name or name.startswith("random:") or os.path.isdir(name)

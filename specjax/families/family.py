@@ -1,10 +1,11 @@
 """The record that describes a model family, and the registry of those that specjax can load."""
 
+import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Mapping
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
 
 from specjax.errors import InputError
 from specjax.families.hf_config import HFConfig
@@ -34,6 +35,9 @@ class Family:
             this family implements the same model. That code is never run.
         random_shapes: The configs that `random:NAME` offers, by name.
         input_kind: What a prompt is made of. Only "tokens" can be registered so far.
+        write_config: For `export`, the inverse of `read_config`, with `model_type` and
+            `architectures`. It is used only where reading its result gives the same model.
+        written_name: Given a config and a weight's tuple of tensor names, picks the one to write.
     """
 
     model_type: str
@@ -46,6 +50,8 @@ class Family:
     allows_auto_map: bool = False
     random_shapes: Mapping[str, Config] = dataclasses.field(default_factory=dict)
     input_kind: Literal["tokens", "audio"] = "tokens"
+    write_config: Callable[[Any], dict[str, Any]] | None = None
+    written_name: Callable[[Any, Sequence[str]], str] = lambda _, names: names[0]
 
     def parse_config(self, raw: HFConfig) -> Config:
         """Calls `read_config`, after the checks that all families share."""
@@ -114,6 +120,27 @@ def family_of(config: Config) -> Family:
     raise InputError(
         f"no family has the config class {type(config).__name__}, so the model could not be loaded "
         "again; add one with specjax.families.register (see docs/models.md)"
+    )
+
+
+def written_config(config: Config) -> tuple[Family, dict[str, Any]]:
+    """Returns the first family whose config.json can describe the model, and that content.
+
+    Families share config classes, so a model does not say which one it was read from.
+    """
+    for family in _registered().values():
+        if type(config) is family.config_class and family.write_config is not None:
+            raw = family.write_config(config)
+            with contextlib.suppress(InputError):
+                read = family.parse_config(HFConfig(raw))
+                if (
+                    raw["model_type"] == family.model_type
+                    and read.canonical() == config.canonical()
+                ):
+                    return family, raw
+    raise InputError(
+        f"no config.json that specjax can write describes this {type(config).__name__}; a family "
+        "of your own needs a write_config (see docs/models.md)"
     )
 
 

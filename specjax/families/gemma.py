@@ -5,9 +5,10 @@ from typing import Any
 
 from specjax.families.family import register
 from specjax.families.hf_config import HFConfig
-from specjax.families.llama import HEAD_NORMS, LLAMA, read_shared, with_window
+from specjax.families.llama import HEAD_NORMS, LLAMA, read_shared, with_window, write_shared
 from specjax.models.gemma import GemmaConfig
 from specjax.models.shapes import TINY_VOCAB
+from specjax.system.digests import canonical
 
 # Published configs leave out the fields that are at these.
 _DEFAULTS = {
@@ -59,6 +60,20 @@ def _read_gemma3(raw: HFConfig) -> GemmaConfig:
     return _read_gemma3_text(text)
 
 
+def _write_gemma(config: GemmaConfig, model_type: str, name: str) -> dict[str, Any]:
+    raw = {"layer_types": ["full_attention"] * config.layers} | write_shared(
+        config, model_type, name
+    )
+    raw["hidden_activation"] = raw.pop("hidden_act")
+    return raw | {
+        "sliding_window": config.window or config.context_length,
+        "query_pre_attn_scalar": canonical(config.score_divisor),
+        "attn_logit_softcapping": config.score_cap,
+        "final_logit_softcapping": config.logit_cap,
+        **({"rope_local_base_freq": config.local_theta} if config.local_theta else {}),
+    }
+
+
 _NAMES: dict[str, Any] = {
     **LLAMA.tensor_names,
     **HEAD_NORMS,
@@ -83,6 +98,7 @@ GEMMA2 = register(
         model_type="gemma2",
         config_class=GemmaConfig,
         read_config=_read_gemma2,
+        write_config=lambda config: _write_gemma(config, "gemma2", "Gemma2"),
         tensor_names=_NAMES,
         norm_offset=1.0,
         random_shapes={
@@ -92,13 +108,19 @@ GEMMA2 = register(
     )
 )
 GEMMA3_TEXT = register(
-    dataclasses.replace(GEMMA2, model_type="gemma3_text", read_config=_read_gemma3_text)
+    dataclasses.replace(
+        GEMMA2,
+        model_type="gemma3_text",
+        read_config=_read_gemma3_text,
+        write_config=lambda config: _write_gemma(config, "gemma3_text", "Gemma3"),
+    )
 )
 GEMMA3 = register(
     dataclasses.replace(
         GEMMA2,
         model_type="gemma3",
         read_config=_read_gemma3,
+        write_config=None,
         # transformers has put `language_model` both before `model` and after it.
         tensor_names={
             ours: (f"language_model.{theirs}", theirs.replace("model.", "language_model.", 1))

@@ -1,8 +1,10 @@
 """GPT-2's checkpoints."""
 
+from typing import Any
+
 from specjax.errors import InputError
 from specjax.families.family import Family, register
-from specjax.families.hf_config import HFConfig
+from specjax.families.hf_config import HFConfig, activation_name
 from specjax.models import GPT2Config
 from specjax.models.shapes import GPT2_SHAPES
 
@@ -33,11 +35,28 @@ def _read_config(raw: HFConfig) -> GPT2Config:
     )
 
 
+def _write_config(config: GPT2Config) -> dict[str, Any]:
+    return {
+        "model_type": "gpt2",
+        "architectures": ["GPT2LMHeadModel"],
+        "vocab_size": config.vocab_size,
+        "n_embd": config.width,
+        "n_inner": config.mlp_width,
+        "n_layer": config.layers,
+        "n_head": config.heads,
+        "n_positions": config.context_length,
+        "tie_word_embeddings": config.tied,
+        "activation_function": activation_name(config.activation),
+        "layer_norm_epsilon": config.norm_epsilon,
+    }
+
+
 GPT2 = register(
     Family(
         model_type="gpt2",
         config_class=GPT2Config,
         read_config=_read_config,
+        write_config=_write_config,
         tensor_names={
             "embedding": "transformer.wte",
             "positions": "transformer.wpe",

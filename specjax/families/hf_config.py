@@ -17,6 +17,11 @@ _ACTIVATIONS = {
 }
 
 
+def activation_name(ours: str) -> str:
+    """Returns transformers' name for one of our activation functions."""
+    return "gelu_pytorch_tanh" if ours == "gelu_tanh" else ours
+
+
 class HFConfig(dict[str, Any]):
     """The content of a config.json, as a dict with methods that check what they read.
 

@@ -1,13 +1,15 @@
 """Llama's checkpoints, and those of Qwen2 and Mistral, which are options of the same module."""
 
 import dataclasses
+from typing import Any
 
 from specjax.errors import InputError
 from specjax.families.family import Family, register
-from specjax.families.hf_config import HFConfig
-from specjax.families.rope import read_rope
+from specjax.families.hf_config import HFConfig, activation_name
+from specjax.families.rope import read_rope, written_rope
 from specjax.models import LlamaConfig
 from specjax.models.shapes import LLAMA_SHAPES
+from specjax.options.fields import check_whole
 
 
 def read_shared(
@@ -39,6 +41,9 @@ def read_shared(
             raise InputError(f"short_factor must have {rotated // 2} entries")
         # Past this length every position is rotated anew, which no KV cache can follow.
         context_length = min(context_length, scaling.original_context)
+    mask_token = raw.get("pard_token")
+    if mask_token is not None:
+        check_whole("pard_token", mask_token, 0, raw.size("vocab_size") - 1)
     return LlamaConfig(
         vocab_size=raw.size("vocab_size"),
         width=width,
@@ -54,7 +59,43 @@ def read_shared(
         rope_theta=theta,
         rope_scaling=scaling,
         rotary_fraction=rotary_fraction,
+        mask_token=mask_token,
     )
+
+
+def write_shared(config: LlamaConfig, model_type: str, name: str) -> dict[str, Any]:
+    """Inverts `read_shared` and `with_window`, for the architecture `name` + ForCausalLM."""
+    c = config.canonical()
+    raw = written_rope(c.rope_theta, c.rope_scaling) | {
+        "model_type": model_type,
+        "architectures": [f"{name}ForCausalLM"],
+        "vocab_size": c.vocab_size,
+        "hidden_size": c.width,
+        "intermediate_size": c.mlp_width,
+        "num_hidden_layers": c.layers,
+        "num_attention_heads": c.heads,
+        "num_key_value_heads": c.kv_heads,
+        "head_dim": c.head_size,
+        "max_position_embeddings": c.context_length,
+        "tie_word_embeddings": c.tied,
+        "hidden_act": activation_name(c.activation),
+        "rms_norm_eps": c.norm_epsilon,
+        "attention_bias": c.output_bias,
+        "mlp_bias": c.mlp_bias,
+        "sliding_window": c.window,
+        "use_sliding_window": bool(c.window),
+    }
+    if c.window:
+        kinds = ("full_attention", "sliding_attention")
+        raw["layer_types"] = [kinds[c.has_window(layer)] for layer in range(c.layers)]
+    return raw | ({} if c.mask_token is None else {"pard_token": c.mask_token})
+
+
+def _write_mistral(config: LlamaConfig) -> dict[str, Any]:
+    raw = write_shared(config, "mistral", "Mistral")
+    if "full_attention" not in raw.get("layer_types", ()):  # With any, it would be a Ministral.
+        raw.pop("layer_types", None)
+    return raw
 
 
 def _read_llama(raw: HFConfig) -> LlamaConfig:
@@ -125,7 +166,22 @@ LLAMA = register(
         },
         ignored_tensors=r"rotary_emb\.inv_freq$",  # Older transformers saved this buffer.
         random_shapes=LLAMA_SHAPES,
+        write_config=lambda config: write_shared(config, "llama", "Llama"),
     )
 )
-QWEN2 = register(dataclasses.replace(LLAMA, model_type="qwen2", read_config=_read_qwen2))
-MISTRAL = register(dataclasses.replace(LLAMA, model_type="mistral", read_config=_read_mistral))
+QWEN2 = register(
+    dataclasses.replace(
+        LLAMA,
+        model_type="qwen2",
+        read_config=_read_qwen2,
+        write_config=lambda config: write_shared(config, "qwen2", "Qwen2"),
+    )
+)
+MISTRAL = register(
+    dataclasses.replace(
+        LLAMA,
+        model_type="mistral",
+        read_config=_read_mistral,
+        write_config=_write_mistral,
+    )
+)

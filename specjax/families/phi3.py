@@ -1,10 +1,11 @@
 """Phi-3: Llama with fused matrices, and RoPE on the first part of each head."""
 
 import dataclasses
+from typing import Any
 
 from specjax.families.family import register
 from specjax.families.hf_config import HFConfig
-from specjax.families.llama import LLAMA, read_shared, with_window
+from specjax.families.llama import LLAMA, read_shared, with_window, write_shared
 from specjax.families.rope import kind_of, rope_section
 from specjax.models import LlamaConfig
 from specjax.models.shapes import LLAMA_TINY
@@ -29,11 +30,22 @@ def _read(raw: HFConfig) -> LlamaConfig:
     return with_window(config, raw, layers=None)
 
 
+def _write(config: LlamaConfig) -> dict[str, Any]:
+    raw, scaling = write_shared(config, "phi3", "Phi3"), config.rope_scaling
+    raw.pop("layer_types", None)  # transformers would give every layer the window.
+    original = scaling.original_context if scaling else config.context_length
+    return raw | {
+        "partial_rotary_factor": config.rotary_fraction,
+        "original_max_position_embeddings": original,
+    }
+
+
 PHI3 = register(
     dataclasses.replace(
         LLAMA,
         model_type="phi3",
         read_config=_read,
+        write_config=_write,
         tensor_names={
             **LLAMA.tensor_names,
             **{f"blocks.{{layer}}.{ours}": f"{_LAYER}.{theirs}" for ours, theirs in _FUSED.items()},

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from specjax.families.family import register
 from specjax.families.hf_config import HFConfig
-from specjax.families.llama import HEAD_NORMS, LLAMA, read_shared, with_qwen_window
+from specjax.families.llama import HEAD_NORMS, LLAMA, read_shared, with_qwen_window, write_shared
 from specjax.models import Llama, LlamaConfig, Norm
 from specjax.models.shapes import TINY_VOCAB
 
@@ -42,6 +42,7 @@ QWEN3 = register(
         model_type="qwen3",
         config_class=Qwen3Config,
         read_config=_read,
+        write_config=lambda config: write_shared(config, "qwen3", "Qwen3"),
         tensor_names={**LLAMA.tensor_names, **HEAD_NORMS},
         random_shapes={
             "qwen3-tiny": Qwen3Config(

@@ -1,6 +1,7 @@
 """RoPE's settings in a config.json."""
 
 import math
+from typing import Any
 
 from specjax.errors import InputError
 from specjax.families.hf_config import HFConfig
@@ -41,6 +42,23 @@ def read_rope(raw: HFConfig, context_length: int) -> tuple[float, RopeScaling | 
     raise InputError(
         f"the RoPE scaling {kind!r} is not supported, only llama3, linear, yarn and longrope"
     )
+
+
+def written_rope(theta: float, scaling: RopeScaling | None) -> dict[str, Any]:
+    """Inverts `read_rope`, in the older form, which every version of transformers reads."""
+    if scaling is None:
+        return {"rope_theta": theta}
+    low, high, amplitude = scaling.low_turns, scaling.high_turns, scaling.amplitude
+    own: dict[str, dict[str, Any]] = {
+        "llama3": {"low_freq_factor": low, "high_freq_factor": high},
+        "yarn": {"beta_slow": low, "beta_fast": high, "truncate": scaling.whole_bounds},
+        # The context ends where the long factors would begin.
+        "longrope": {f"{one}_factor": list(scaling.divisors) for one in ("short", "long")},
+    }
+    rope = {"rope_type": scaling.kind, "factor": scaling.factor, **own.get(scaling.kind, {})}
+    rope |= {} if scaling.kind == "linear" else {_ORIGINAL: scaling.original_context}
+    rope |= {"attention_factor": amplitude} if scaling.kind in ("yarn", "longrope") else {}
+    return {"rope_theta": theta, "rope_scaling": rope}
 
 
 def _yarn(rope: HFConfig, factor: float, original: int) -> RopeScaling:

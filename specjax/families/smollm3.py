@@ -1,11 +1,12 @@
 """SmolLM3: Llama, with no position encoding in every fourth layer."""
 
 import dataclasses
+from typing import Any
 
 from specjax.errors import InputError
 from specjax.families.family import register
 from specjax.families.hf_config import HFConfig
-from specjax.families.llama import LLAMA, read_shared, with_biases, with_window
+from specjax.families.llama import LLAMA, read_shared, with_biases, with_window, write_shared
 from specjax.models import LlamaConfig
 from specjax.models.shapes import LLAMA_TINY
 
@@ -23,11 +24,17 @@ def _read(raw: HFConfig) -> LlamaConfig:
     return with_window(config, raw, unrotated if raw.get("use_sliding_window") else ())
 
 
+def _write(config: LlamaConfig) -> dict[str, Any]:
+    rotates = [int(layer not in config.unrotated_layers) for layer in range(config.layers)]
+    return write_shared(config, "smollm3", "SmolLM3") | {"no_rope_layers": rotates}
+
+
 SMOLLM3 = register(
     dataclasses.replace(
         LLAMA,
         model_type="smollm3",
         read_config=_read,
+        write_config=_write,
         random_shapes={"smollm3-tiny": dataclasses.replace(LLAMA_TINY, unrotated_layers=(1,))},
     )
 )

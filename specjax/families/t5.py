@@ -1,5 +1,8 @@
 """The Hugging Face checkpoints of T5 1.0, T5 v1.1 and Flan-T5."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from specjax.errors import InputError
 from specjax.families.family import Family, register
 from specjax.families.hf_config import HFConfig
@@ -39,6 +42,37 @@ def _read_config(raw: HFConfig) -> T5Config:
     )
 
 
+def _write_config(config: T5Config) -> dict[str, Any]:
+    activation = {"gelu_tanh": "gelu_new"}.get(config.activation, config.activation)
+    projection = "gated-" * config.gated + activation
+    return {
+        "model_type": "t5",
+        "architectures": ["T5ForConditionalGeneration"],
+        "is_encoder_decoder": True,
+        "vocab_size": config.vocab_size,
+        "d_model": config.width,
+        "d_ff": config.mlp_width,
+        "num_decoder_layers": config.layers,
+        "num_layers": config.encoder_layers,
+        "num_heads": config.heads,
+        "d_kv": config.head_size,
+        "tie_word_embeddings": config.tied,
+        "scale_decoder_outputs": config.scale_output,
+        "feed_forward_proj": "gated-gelu" if projection == "gated-gelu_new" else projection,
+        "is_gated_act": config.gated,
+        "dense_act_fn": activation,
+        "layer_norm_epsilon": config.norm_epsilon,
+        "relative_attention_num_buckets": config.buckets,
+        "relative_attention_max_distance": config.max_distance,
+        "decoder_start_token_id": config.start_token,
+        "pad_token_id": config.start_token,
+    }
+
+
+def _written_name(config: T5Config, names: Sequence[str]) -> str:
+    return names[1] if config.gated and names[0].endswith(".wi.weight") else names[0]
+
+
 def _attention(ours: str, theirs: str, kind: str) -> dict[str, str]:
     projections = ("query", "key", "value", "output")
     names = {f"{ours}.{name}": f"{theirs}.{kind}.{name[0]}" for name in projections}
@@ -60,6 +94,8 @@ T5 = register(
         model_type="t5",
         config_class=T5Config,
         read_config=_read_config,
+        write_config=_write_config,
+        written_name=_written_name,
         tensor_names={
             # Tied tensors are saved once, under whichever of their names came first.
             "embedding": ("shared", "encoder.embed_tokens", "decoder.embed_tokens"),

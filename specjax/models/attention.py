@@ -50,6 +50,7 @@ class Attention(Sublayer):
         output_bias: Whether the output projection has a bias.
         head_norm: Makes a norm of a given size. If set, one such norm is applied to each head's
             queries and another to its keys, after the projection and before RoPE (QK-norm).
+        input_width: The size of the projections' input, if it is not `width`.
     """
 
     joinable: tuple[str, ...] = ("query", "key", "value")
@@ -68,15 +69,17 @@ class Attention(Sublayer):
         qkv_bias: bool = False,
         output_bias: bool = False,
         head_norm: Callable[[int], Norm] | None = None,
+        input_width: int | None = None,
     ) -> None:
         self.kv_heads, self.head_size = kv_heads, head_size
         self.scale = head_size**-0.5 if scaled else 1.0
         # T5 does not scale its scores, so its random query weights include the factor.
         gain = head_size**-0.5 / self.scale
         linear = functools.partial(Linear, dtype, head_size=head_size)
-        self.query = linear(qkv_bias, gain, heads=heads * head_size, embed=width)
-        self.key = linear(qkv_bias, kv_heads=kv_heads * head_size, embed=width)
-        self.value = linear(qkv_bias, kv_heads=kv_heads * head_size, embed=width)
+        inputs = input_width or width
+        self.query = linear(qkv_bias, gain, heads=heads * head_size, embed=inputs)
+        self.key = linear(qkv_bias, kv_heads=kv_heads * head_size, embed=inputs)
+        self.value = linear(qkv_bias, kv_heads=kv_heads * head_size, embed=inputs)
         self.output = linear(output_bias, embed=width, heads=heads * head_size)
         if head_norm is not None:
             self.query_norm, self.key_norm = head_norm(head_size), head_norm(head_size)
@@ -94,11 +97,12 @@ class Attention(Sublayer):
     def __call__(
         self,
         x: jax.Array,
-        norm: Norm,
+        norm: Norm | None,
         inputs: AttentionInputs,
         cache: LayerCache | None = None,
         first_slot: jax.Array | None = None,
         layer: jax.Array | None = None,
+        residual: jax.Array | None = None,
     ) -> tuple[jax.Array, LayerCache | None]:
         """Applies self-attention, and writes the new keys and values to the KV cache.
 
@@ -109,11 +113,13 @@ class Attention(Sublayer):
             cache: This layer's KV cache, or None if `x` is a whole sequence.
             first_slot: [B], the cache slot for each row's first token.
             layer: For stacked layers, this layer's index into a `cache` that holds them all.
+            residual: The residual stream, if `x` is some other input.
 
         Returns:
             `x` plus the attention's output, and the updated cache if there is one.
         """
-        queries, *keys_values = self._project(x, norm, inputs.rotation, "query", "key", "value")
+        queries, *keys_values = self.project(x, norm, inputs.rotation, "query", "key", "value")
+        x = x if residual is None else residual
         if cache is None or first_slot is None:
             return self._attend(x, queries, self._as_cache(keys_values), inputs), None
         cache = self.sharded(cache.written(self._by_head(keys_values), first_slot, layer))
@@ -128,26 +134,26 @@ class Attention(Sublayer):
         layer: jax.Array | None = None,
     ) -> jax.Array:
         """Returns `x` plus its attention to an encoder's keys and values; see `__call__`."""
-        (queries,) = self._project(x, norm, None, "query")
+        (queries,) = self.project(x, norm, None, "query")
         return self._attend(x, queries, cross_cache, inputs, layer, partly_filled=layer is not None)
 
     def remember(
         self,
         x: jax.Array,
-        norm: Norm,
+        norm: Norm | None,
         inputs: AttentionInputs,
         cache: LayerCache,
         first_slot: jax.Array,
     ) -> LayerCache:
         """Returns the cache that `__call__` would, without computing the attention."""
-        keys_values = self._project(x, norm, inputs.rotation, "key", "value")
+        keys_values = self.project(x, norm, inputs.rotation, "key", "value")
         return self.sharded(cache.written(self._by_head(keys_values), first_slot))
 
     def remember_source(self, encoded: jax.Array) -> LayerCache:
         """Projects an encoder's output [B, S, width] to the cross-attention KV cache."""
-        return self._as_cache(self._project(encoded, None, None, "key", "value"))
+        return self._as_cache(self.project(encoded, None, None, "key", "value"))
 
-    def _project(
+    def project(
         self, x: jax.Array, norm: Norm | None, rotation: Rotation | None, *names: str
     ) -> Sequence[jax.Array]:
         """Returns the named projections of `x`. A fused matrix computes all of its own."""

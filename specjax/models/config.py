@@ -1,7 +1,8 @@
 """The base class of every model family's config."""
 
 import abc
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -29,6 +30,8 @@ class Config(abc.ABC):
         norm_epsilon: What a norm adds to the variance.
         is_encoder_decoder: Whether the prompt goes to an encoder. It is set on the class.
         start_token: The first input of an encoder-decoder's decoder. Other models have None.
+        mask_token: The placeholder of a model that was trained to predict several tokens in one
+            pass, as PARD's are. Other models have None.
     """
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
@@ -44,10 +47,19 @@ class Config(abc.ABC):
     tied: bool
     norm_epsilon: float
     start_token: int | None = None
+    mask_token: int | None = None
 
     @abc.abstractmethod
     def build(self, dtype: DTypeLike) -> Transformer:
         """Returns the family's module, whose weights have shapes but no values yet."""
+
+    def with_layers(self, layers: Sequence[int]) -> Self:
+        """Returns the config of these decoder layers alone. Override it if layers differ."""
+        return dataclasses.replace(self, layers=len(layers))
+
+    def canonical(self) -> Self:
+        """Returns an equivalent config, which is equal for all that describe the same model."""
+        return self
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:

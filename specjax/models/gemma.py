@@ -31,6 +31,11 @@ class GemmaConfig(LlamaConfig):
     head_norms: bool = False
     local_theta: float | None = None
 
+    def rope_of(self, layer: int) -> Rope:
+        if self.local_theta and self.has_window(layer):
+            return self.local_theta, None
+        return super().rope_of(layer)
+
     def build(self, dtype: DTypeLike) -> "Gemma":
         return Gemma(self, dtype)
 
@@ -54,8 +59,3 @@ class Gemma(Llama):
 
     def embed(self, tokens: Tokens, positions: jax.Array) -> jax.Array:
         return super().embed(tokens, positions) * self.embedding_scale
-
-    def rope_of(self, layer: int) -> Rope:
-        if self.config.local_theta and self.config.has_window(layer):
-            return self.config.local_theta, None
-        return super().rope_of(layer)

@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from specjax.errors import InputError
-from specjax.models import Config
+from specjax.models import Config, LlamaConfig
 from specjax.models.layers import Norm
 from specjax.models.network import Network
 
@@ -33,6 +33,7 @@ class HeadsConfig:
         depth: How many tokens ahead the heads draft in training.
         vocabulary: The draft vocabulary. The heads can also propose any token of the prompt.
         options: The keyword arguments of `builder`, as pairs of a name and a value.
+        decoder: The shape of the heads' own decoder layers, if a published config has given it.
     """
 
     method: str
@@ -44,6 +45,7 @@ class HeadsConfig:
     depth: int
     vocabulary: tuple[int, ...] = dataclasses.field(repr=False)
     options: tuple[tuple[str, OptionValue], ...] = ()
+    decoder: LlamaConfig | None = None
 
     def build(self, dtype: DTypeLike) -> "Heads":
         """Returns the heads, with weights that have shapes but no values."""
@@ -85,7 +87,9 @@ class Heads(Network):
     def initial_weights(
         self, hidden: Sequence[np.ndarray], encoded: np.ndarray | None
     ) -> dict[str, np.ndarray]:
-        """Chooses the starting values of some weights. All others start out random.
+        """Chooses the starting values of some weights.
+
+        The others start out random, except that a `final_norm` starts out as the target's.
 
         Args:
             hidden: For each of `config.hidden_layers`, a sample of the target's states, [n, width].

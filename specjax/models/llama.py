@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -60,9 +60,50 @@ class LlamaConfig(Config):
     windowed_layers: tuple[int, ...] | None = None
     rotary_fraction: float = 1.0
     unrotated_layers: tuple[int, ...] = ()
+    mask_token: int | None = None
 
     def has_window(self, layer: int) -> bool:
         return bool(self.window) and (self.windowed_layers is None or layer in self.windowed_layers)
+
+    def rope_of(self, layer: int) -> Rope:
+        return None if layer in self.unrotated_layers else (self.rope_theta, self.rope_scaling)
+
+    def attention_inputs(self, placement: Placement) -> list[AttentionInputs]:
+        """Stacked layers select among the distinct ones, so all have the same structure."""
+        size = int(self.head_size * self.rotary_fraction)
+
+        @functools.cache
+        def rotation(rope: Rope) -> Rotation:
+            frequencies = rope_frequencies(size, *rope) if rope else np.zeros(size // 2, np.float32)
+            amplitude = rope[1].amplitude if rope and rope[1] else 1.0
+            return rope_rotation(placement.positions, frequencies, amplitude)
+
+        @functools.cache
+        def inputs(rope: Rope, has_window: bool) -> AttentionInputs:
+            mask = placement.mask
+            # The cache keeps every key, so a rejected draft pushes no needed one out.
+            if self.window:
+                mask = placement.windowed(self.window if has_window else NO_WINDOW)
+            return AttentionInputs(mask, rotation=rotation(rope))
+
+        return [inputs(self.rope_of(layer), self.has_window(layer)) for layer in range(self.layers)]
+
+    def with_layers(self, layers: Sequence[int]) -> Self:
+        def among(kept: Callable[[int], bool]) -> tuple[int, ...]:
+            return tuple(new for new, old in enumerate(layers) if kept(old))
+
+        return dataclasses.replace(
+            self,
+            layers=len(layers),
+            windowed_layers=None if self.windowed_layers is None else among(self.has_window),
+            unrotated_layers=among(self.unrotated_layers.__contains__),
+        )
+
+    def canonical(self) -> Self:
+        windowed = tuple(filter(self.has_window, range(self.layers)))
+        same = self.with_layers(range(self.layers))
+        window = self.window if windowed else None
+        return dataclasses.replace(same, window=window, windowed_layers=windowed)
 
     def build(self, dtype: DTypeLike) -> "Llama":
         return Llama(self, dtype)
@@ -106,26 +147,5 @@ class Llama(Transformer):
         self.final_norm = norm()
         self.head = Linear(dtype, vocab=c.vocab_size, embed=c.width)
 
-    def rope_of(self, layer: int) -> Rope:
-        c = self.config
-        return None if layer in c.unrotated_layers else (c.rope_theta, c.rope_scaling)
-
     def attention_inputs(self, placement: Placement) -> list[AttentionInputs]:
-        """Stacked layers select among the distinct ones, so all have the same structure."""
-        c = self.config
-        size = int(c.head_size * c.rotary_fraction)
-
-        @functools.cache
-        def rotation(rope: Rope) -> Rotation:
-            frequencies = rope_frequencies(size, *rope) if rope else np.zeros(size // 2, np.float32)
-            amplitude = rope[1].amplitude if rope and rope[1] else 1.0
-            return rope_rotation(placement.positions, frequencies, amplitude)
-
-        @functools.cache
-        def inputs(rope: Rope, has_window: bool) -> AttentionInputs:
-            mask = placement.mask
-            if c.window:  # The cache keeps every key, so a rejected draft pushes no needed one out.
-                mask = placement.windowed(c.window if has_window else NO_WINDOW)
-            return AttentionInputs(mask, rotation=rotation(rope))
-
-        return [inputs(self.rope_of(layer), c.has_window(layer)) for layer in range(c.layers)]
+        return self.config.attention_inputs(placement)

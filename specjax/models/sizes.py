@@ -36,5 +36,6 @@ def parameters_in_a_step(config: Config | HeadsConfig) -> int:
     network: Any = config.build(jnp.float32)
     sizes = {path: one.get_value().size for path, one in declared_weights(network).items()}
     if isinstance(config, HeadsConfig):
-        return sum(sizes.values()) + len(config.vocabulary) * config.target.width
+        borrowed = 0 if "head.weight" in sizes else len(config.vocabulary) * config.target.width
+        return borrowed + sum(size for path, size in sizes.items() if "embedding" not in path)
     return sum(size for path, size in sizes.items() if is_read_in_a_step(path))

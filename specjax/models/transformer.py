@@ -18,6 +18,7 @@ from specjax.models.blocks import Stacked, Unrolled
 from specjax.models.cache import CrossKVCache, KVCache, Placement, Prefix
 from specjax.models.layers import Embedding, Linear, Norm
 from specjax.models.network import Network
+from specjax.models.partitioning import Partitioning
 from specjax.models.projection import normed
 
 PREFILL_CHUNK = 512  # Longer prompts are read in pieces, so that scores never take T² memory.
@@ -214,14 +215,12 @@ class Transformer(Network):
 
     def embed(self, tokens: Tokens, positions: jax.Array) -> jax.Array:
         """Returns embeddings [B, N, width]. Padding is zero, so the native matmul can skip it."""
-        table = self.head if self.embedding is None else self.embedding
-        if tokens.ids.size == 1 and self.partitioning.splits_weights:
-            # XLA takes one id for a slice, and would gather the whole table on every device.
-            twice = lax.optimization_barrier(jnp.tile(tokens.ids, 2))
-            x = lax.optimization_barrier(self.partitioning.constrain(table.rows(twice)))[:, :1]
-        else:
-            x = self.partitioning.constrain(table.rows(tokens.ids), "batch")
-        return jnp.where(tokens.mask[..., None], x, 0)
+        return look_up(self.table, tokens, self.partitioning)
+
+    @property
+    def table(self) -> Embedding | Linear:
+        """The layer whose rows are the tokens' embeddings."""
+        return self.head if self.embedding is None else self.embedding
 
     def attention_inputs(self, placement: Placement) -> list[AttentionInputs]:
         """Returns each layer's attention mask, with any rotation or bias for the positions."""
@@ -232,3 +231,14 @@ class Transformer(Network):
 
     def empty_cache(self, batch: int, slots: int, source: CrossKVCache | None = None) -> KVCache:
         return KVCache(self.blocks.empty_cache(batch, slots), jnp.zeros(batch, jnp.int32), source)
+
+
+def look_up(table: Embedding | Linear, tokens: Tokens, partitioning: Partitioning) -> jax.Array:
+    """Returns a table's rows [B, N, width] for `tokens`, with zeros at padding."""
+    if tokens.ids.size == 1 and partitioning.splits_weights:
+        # XLA takes one id for a slice, and would gather the whole table on every device.
+        twice = lax.optimization_barrier(jnp.tile(tokens.ids, 2))
+        x = lax.optimization_barrier(partitioning.constrain(table.rows(twice)))[:, :1]
+    else:
+        x = partitioning.constrain(table.rows(tokens.ids), "batch")
+    return jnp.where(tokens.mask[..., None], x, 0)

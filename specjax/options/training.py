@@ -36,7 +36,9 @@ class TrainingOptions(Options):
     """What to train, and how. A field that is 0 or empty takes the method's default."""
 
     method: str = option(
-        "distill", _TEXT, "distill, finetune, medusa, eagle, or heads as package.module:NAME."
+        "distill",
+        _TEXT,
+        "distill, finetune, medusa, eagle, eagle3, dflash, or heads as package.module:NAME.",
     )
     loss: str = option(
         "fkl", one_of("fkl", "rkl", "jsd", "tvd"), "The divergence from the target's distribution."
@@ -63,6 +65,9 @@ class TrainingOptions(Options):
     from_scratch: bool = option(False, SWITCH, "Keep its shape, but start from random weights.")
     k: int = option(0, whole(0, 16), "How many tokens ahead heads are trained to draft.")
     draft_vocab: int = option(0, whole(0, 10**7), "How many frequent tokens heads can propose.")
+    hidden_layers: Sequence[int] = option(
+        (), _LAYERS, "The target's layers whose inputs heads read."
+    )
     held_out: int = option(
         defaults.HELD_OUT, _COUNT, "Prompts to hold out for evaluation, up to a fifth of all."
     )

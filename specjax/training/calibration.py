@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -48,6 +49,9 @@ def calibrate(
     encoded = samples.pop() if len(samples) > len(config.hidden_layers) else None
     heads = config.build(jnp.float32)
     chosen, declared = heads.initial_weights(samples, encoded), declared_weights(heads)
+    norm = declared.get(path := "final_norm.weight")
+    if path not in chosen and norm is not None and norm.get_value().shape == (config.target.width,):
+        chosen[path] = _head_scale(target)
     for path, value in chosen.items():
         if path not in declared or declared[path].get_value().shape != value.shape:
             raise InputError(
@@ -59,6 +63,15 @@ def calibrate(
         return chosen[path][index] if path in chosen else read(path, weight, index)
 
     return start.with_weights(config, read_calibrated)
+
+
+def _head_scale(target: Transformer) -> np.ndarray:
+    """Returns the factor of each dimension between a normalised state and the LM head's input."""
+    signs = np.resize(
+        np.float32([1, -1]), (1, 1, target.config.width)
+    )  # Its mean is 0, its size 1.
+    up, down = jax.jit(lambda model: [model.head_input(x) for x in (signs, -signs)])(target)
+    return ((np.asarray(up) - np.asarray(down)) / 2 * signs)[0, 0]
 
 
 def _unpadded(array: object, tokens: Tokens) -> np.ndarray:

@@ -91,7 +91,9 @@ class Loop:
                 if not self.loader.wants_new_text(index := int(turn) - progress.repeats):
                     index, progress.repeats = progress.repeats % index, progress.repeats + 1
                 batch = self.loader.batch(index, lambda: self.as_engine(weights))
-                batch = self.partitioning.place(batch, "batch")
+                rows = len(batch.output.length)
+                seeds = (turn * rows + np.arange(rows)).astype(np.uint32)
+                batch = self.partitioning.place(batch.replace(seeds=seeds), "batch")
                 sums = self.train_step.accumulate(weights, self.student, batch, sums)
             position = np.float32(_schedule_position(recipe, fraction, progress.step))
             state, sums, totals, norm = self.train_step.update(state, sums, position)

@@ -68,7 +68,7 @@ class Recipe(TrainingOptions):
                 ("layers", "encoder_layers", "from_scratch"), "distill or finetune"
             )
         else:
-            idle = dict.fromkeys(("k", "draft_vocab"), "heads, such as medusa or eagle")
+            idle = dict.fromkeys(("k", "draft_vocab", "hidden_layers"), "heads, such as eagle3")
         if self.method == "finetune":
             idle["loss"] = "distill or heads"
         for name, needed in idle.items():

@@ -16,6 +16,7 @@ from specjax.checkpoints.random_weights import Index, RandomWeights
 from specjax.drafters.heads.registry import default_config
 from specjax.errors import InputError
 from specjax.factory.loading import require_fit, require_same_tokenizer
+from specjax.models import Config
 from specjax.models.heads import Heads, HeadsConfig, OptionValue
 from specjax.training.recipe import Recipe
 
@@ -71,7 +72,7 @@ def with_layers(
 ) -> Checkpoint:
     """Returns the model with only these layers, in this order. An empty list keeps them all."""
     chosen = {"blocks": layers, "encoder": encoder_layers}
-    fields, changes = vars(checkpoint.config), dict[str, Any]()  # Not every family has every field.
+    fields = vars(checkpoint.config)  # Not every family has every field.
     for name, own in (("layers", layers), ("encoder_layers", encoder_layers)):
         count = fields.get(name, 0)
         if own and not count:
@@ -80,9 +81,12 @@ def with_layers(
             raise InputError(
                 f"{name} must be among {checkpoint.name}'s {count}, counted from 0; not {list(own)}"
             )
-        changes |= {name: len(own)} if own else {}
-    if layers and (windowed := fields.get("windowed_layers")) is not None:
-        changes["windowed_layers"] = tuple(i for i, old in enumerate(layers) if old in windowed)
+    changes: dict[str, Any] = {"encoder_layers": len(encoder_layers)} if encoder_layers else {}
+    if fields.get("mask_token") is not None:  # Training teaches it the next token alone.
+        changes["mask_token"] = None
+
+    def cut(config: Config) -> Config:
+        return dataclasses.replace(config.with_layers(layers) if layers else config, **changes)
 
     def open_weights() -> tuple[Any, ReadWeight]:
         config, read = checkpoint.open_weights()
@@ -94,27 +98,28 @@ def with_layers(
         def read_chosen(path: str, weight: nnx.Param, index: Index) -> np.ndarray:
             return read(re.sub(r"^(blocks|encoder)\.(\d+)", renumbered, path), weight, index)
 
-        return dataclasses.replace(config, **changes), read_chosen
+        return cut(config), read_chosen
 
-    config = dataclasses.replace(checkpoint.config, **changes)
-    return dataclasses.replace(checkpoint, config=config, open_weights=open_weights)
+    return dataclasses.replace(checkpoint, config=cut(checkpoint.config), open_weights=open_weights)
 
 
 def _require_same_heads(recipe: Recipe, target: Checkpoint, draft: Checkpoint) -> None:
     if not isinstance(draft.config, HeadsConfig) or draft.config.method != recipe.method:
         raise InputError(
-            f"{recipe.method} needs no draft. It can only start from a folder that it has "
-            f"trained, and {draft.name} is not one"
+            f"{recipe.method} needs no draft. It can only start from heads of its own kind, "
+            f"and {draft.name} holds none"
         )
-    if recipe.k or recipe.draft_vocab:
-        raise InputError(f"{draft.name} has its own k and draft_vocab; leave them out")
+    if recipe.k or recipe.draft_vocab or recipe.hidden_layers:
+        raise InputError(
+            f"{draft.name} has its own k, draft_vocab and hidden_layers; leave them out"
+        )
     require_fit(target, draft)
 
 
 def _new_heads(
     recipe: Recipe, target: Checkpoint, options: Mapping[str, OptionValue]
 ) -> HeadsConfig:
-    config = default_config(recipe.method, target.config, target.name)
+    config = default_config(recipe.method, target.config, target.name, recipe.hidden_layers)
     kept = recipe.draft_vocab or max(MIN_DRAFT_VOCAB, target.config.vocab_size // 4)
     if not all(isinstance(value, OptionValue) for value in options.values()):
         raise InputError("each method option must be a str, an int, a float, a bool or None")

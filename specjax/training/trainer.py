@@ -11,11 +11,12 @@ import jax
 from jax.sharding import Mesh
 
 from specjax import cluster
-from specjax.checkpoints import Checkpoint, load_model, open_checkpoint
+from specjax.checkpoints import Checkpoint, load_model
 from specjax.checkpoints.fill import bytes_per_device, checksum, fill
 from specjax.checkpoints.fingerprint import fingerprint, own_code_of
 from specjax.checkpoints.kernel_choice import choose_backend
 from specjax.checkpoints.loading import declare_model
+from specjax.checkpoints.published_heads import open_draft
 from specjax.checkpoints.saved import ByPath, write_network
 from specjax.drafters.heads import HeadsMethod, registry
 from specjax.engine import Engine, Request, Settings
@@ -25,7 +26,7 @@ from specjax.factory import ModelLoader
 from specjax.factory.draft_config import DraftConfig
 from specjax.factory.draft_spec import draft_name
 from specjax.models import Partitioning, Transformer
-from specjax.models.heads import OptionValue
+from specjax.models.heads import HeadsConfig, OptionValue
 from specjax.models.layers import declared_weights
 from specjax.options.fields import OptionSet
 from specjax.options.loading import ModelOptions
@@ -80,10 +81,10 @@ def train(
         target: A hub name, a folder or `random:SHAPE[:SEED]`.
         prompts: The prompts to train on. Some are held out for evaluation.
         output: A new folder, or that of the run to resume.
-        method: "distill", "finetune", "medusa" or "eagle"; or a `HeadsMethod` that is defined at
-            the top level of a module, given itself or as "package.module:NAME".
+        method: "distill", "finetune", "medusa", "eagle", "eagle3" or "dflash"; or a `HeadsMethod`
+            that is defined at the top level of a module, given itself or as "package.module:NAME".
         method_options: Keyword arguments for the `build` of a `HeadsMethod`.
-        draft: The model, or the trained heads, to start from.
+        draft: The model, or the trained or published heads, to start from.
         references: For each prompt, the text or token ids of a good output, or None.
         settings: How text is decoded. They also give the temperature to train for, and the seed,
             which is 0 if they have none.
@@ -122,7 +123,7 @@ def train(
     )
     models = ModelLoader(target, options)
     mesh, opened, model = models.mesh, models.target, models.unfilled_target
-    given = None if draft is None else _open_start(draft)
+    given = None if draft is None else _open_start(draft, opened)
     start = initial_checkpoint(recipe, opened, given, seed, method_options)
     if is_whole_pretrained(recipe, start, draft is not None):
         recipe = recipe.for_a_whole_model()
@@ -218,10 +219,16 @@ def _with_estimate(done: Trained, start: Checkpoint, target: Checkpoint) -> Trai
     return dataclasses.replace(done, estimated_speedup=speedup)
 
 
-def _open_start(draft: Location | Checkpoint) -> Checkpoint:
+def _open_start(draft: Location | Checkpoint, target: Checkpoint) -> Checkpoint:
     if (method := DraftConfig(draft_name(draft))).kind != "model" or method.copies_first:
         raise InputError(f"the draft {method.draft!r} is a method; training starts from a model")
-    return open_checkpoint(draft)
+    opened = open_draft(draft, target)
+    # Only its weights show the whole config of a published drafter.
+    return (
+        opened.with_weights(*opened.open_weights())
+        if isinstance(opened.config, HeadsConfig)
+        else opened
+    )
 
 
 def _warn_if_wasted(done: Trained, recipe: Recipe) -> None:

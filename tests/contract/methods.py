@@ -1,15 +1,20 @@
 """Every method, as the options that select it. A draft model is the target's first layer."""
 
+import dataclasses
+
 import numpy as np
 from flax import nnx
 
+from specjax.checkpoints import load_model
 from specjax.core.verifiers import VERIFIERS
 from specjax.drafters import ChainDrafter, Intersection, ModelPredictor, fit_ngram
 from specjax.factory.draft_config import DraftConfig
 from specjax.kernels.layouts import is_packed
 from specjax.kernels.quantization import quantized
 from specjax.models.layers import Linear
-from specjax.testing import BATCH_SIZE, Contract
+from specjax.testing import BATCH_SIZE, Contract, tiny_checkpoint
+from specjax.training import Recipe
+from specjax.training.starts import initial_checkpoint
 
 
 def by_options(draft, **options):
@@ -48,6 +53,33 @@ def bigram(target):
     return ChainDrafter.of(fit_ngram([[0, 1, 2, 3, 1, 1, 2]], 4, 2, start), 2, target.vocab_size)
 
 
+def with_heads(method, built=None, **options):
+    def make(target):
+        opened = dataclasses.replace(tiny_checkpoint("llama"), config=target.config)
+        start = initial_checkpoint(
+            Recipe(method=method, k=3, draft_vocab=3), opened, None, 1, built
+        )
+        heads = load_model(
+            start,
+            "float32",
+            target.backend.name if target.straight_line else "auto",
+            target.partitioning,
+        )
+        return DraftConfig("heads", **options).drafter(target, model=heads)
+
+    return make
+
+
+def with_masks(draft="model", **options):
+    def make(target):
+        model = target.first_layers(1)
+        model.config = dataclasses.replace(model.config, mask_token=3)
+        return DraftConfig(draft, **options).drafter(target, model=model)
+
+    return make
+
+
+DSPARK = {"markov_rank": 4, "confidence_inputs": 20, "sample_from_anchor": True, "own_head": True}
 CHAIN = by_options("model", k=3)
 FIXED = by_options("model", k=3, tree=8, tree_shape="fixed", tree_rates=(0.5, 0.25, 0.15))
 DYNAMIC = by_options("model", k=3, tree=7)
@@ -76,11 +108,26 @@ METHODS = {
     "auto": (automatic(by_options("model", k=4, auto=True)), None),
     "auto-tree": (automatic(by_options("lookup+model", k=3, tree=7, auto=True)), None),
     "suffix": (by_options("suffix", k=4), None),
+    "dflash": (with_heads("dflash"), "token"),
+    "dflash-tree": (with_heads("dflash", tree=7), None),
+    "dspark": (with_heads("dflash", DSPARK, confidence=0.2), "block"),
+    "eagle3": (with_heads("eagle3", {"layers": 2}, k=3), "token"),
+    "eagle3-tree": (with_heads("eagle3", {"own_embedding": True}, k=3, tree=7), None),
+    "pard": (with_masks(k=3), "token"),
+    "pard-tree": (automatic(with_masks("lookup+model", k=3, tree=7, auto=True)), None),
+}
+# Where a method has no meaning for a family, it meets Llama in that one's place.
+UNFIT = {
+    "eagle3": {"t5"},
+    "eagle3-tree": {"t5"},
+    "pard": {"t5", "gpt2"},
+    "pard-tree": {"t5", "gpt2"},
 }
 
 
 def contract_of(name, family, kernel="auto"):
     make_drafter, verifier = METHODS[name]
+    family = "llama" if family in UNFIT.get(name, ()) else family
     return Contract(make_drafter, VERIFIERS.get(verifier), family, kernel)
 
 

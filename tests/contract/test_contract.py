@@ -12,6 +12,7 @@ from tests.contract.methods import CHAIN, METHODS, keeps_the_contract
 
 QUICK = ("block", "dynamic-tree", "lookup+model")
 ON_A_MESH = ("fixed-tree", "trimmed", "other-tokenizer", "recycle", "skip-tree", "lookup+tree")
+ON_A_MESH += ("dflash-tree", "dspark", "eagle3-tree", "pard")
 MESH = "data=2,model=2"
 
 
@@ -36,6 +37,9 @@ ON_ACCELERATORS = {
     "fixed-tree": ("gpt2", None, "xla"),
     "auto-tree": ("llama", None, "xla"),
     "gumbel": ("t5", MESH, "pallas"),
+    "dflash-tree": ("llama", None, "xla"),
+    "eagle3-tree": ("llama", None, "pallas"),
+    "pard-tree": ("llama", None, "xla"),
 }
 
 

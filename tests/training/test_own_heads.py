@@ -18,13 +18,13 @@ import specjax
 from specjax import InputError, load_model
 from specjax.checkpoints import open_checkpoint
 from specjax.checkpoints.generation_config import GenerationConfig
+from specjax.checkpoints.published_heads import open_published_heads
 from specjax.checkpoints.saved import write_network
 from specjax.cli.main import main
 from specjax.drafters import heads as lib
 from specjax.drafters.heads import registry
 from specjax.experiments import builders, runner
 from specjax.factory.draft_config import DraftConfig
-from specjax.factory.heads import open_published_heads
 from specjax.models.layers import declared_weights
 from specjax.system.locations import as_path
 from specjax.testing import Contract

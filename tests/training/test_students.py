@@ -1,5 +1,8 @@
 """What is trained must be what decodes: each student's logits against its drafter's own."""
 
+import dataclasses
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -113,3 +116,39 @@ def test_heads_draft_what_they_are_trained_on(method, family):
             log_q = jax.nn.log_softmax(logits[ahead])
             np.testing.assert_allclose(step.log_q[:, 2 + ahead], log_q, atol=1e-4)
             assert np.isfinite(log_q).sum(-1).tolist() == [101, 101]  # And one of the prompt's.
+
+
+WINDOWED = {"layers": 2, "window": 4, "windowed_layers": (0,)}
+
+
+@pytest.mark.parametrize(
+    ("method", "family", "options", "decoder"),
+    [
+        ("eagle3", "gpt2", {}, {}),
+        ("eagle3", "llama", {"norm_output": True, "norm_before_residual": True}, WINDOWED),
+        ("dflash", "t5", {}, {}),
+        ("dflash", "gemma2", {"markov_rank": 8, "sample_from_anchor": True}, WINDOWED),
+    ],
+)
+@pytest.mark.long
+def test_so_do_heads_that_are_trained_from_anchors(method, family, options, decoder):
+    recipe = Recipe(method=method, k=DEPTH, draft_vocab=100)
+    opened = open_checkpoint(f"random:{family}-tiny")
+    start = initial_checkpoint(recipe, opened, None, 1, options | {"anchor_stride": 1})
+    shape = dataclasses.replace(start.config.build(jnp.float32).decoder, **decoder)
+    config = dataclasses.replace(start.config, decoder=shape)
+    target = load_model(opened, "float32")
+    heads = load_model(start.with_weights(config, start.open_weights()[1]), "float32")
+    borrowed, spec = Borrowed.of(target, config), output_spec(config, target.config, recipe, 0.0)
+    batch = spec.batch(PROMPT, OUTPUT, score_text(target, PROMPT, OUTPUT, spec))
+    batch = batch.replace(top_ids=jnp.tile(jnp.arange(target.vocab_size), (2, 32, 1)))
+    objective = types.SimpleNamespace(of_blocks=lambda _, drafted, draft, __: (drafted, draft))
+    tokens, draft = jax.jit(HeadsStudent(borrowed, objective).loss)(heads, batch)
+
+    assert tokens[0, 2].tolist() == [2, 3, 4]
+    assert draft.valid.reshape(tokens.shape)[0].sum(0).tolist() == [7, 6, 5]
+    trained = draft.log_q.reshape(*tokens.shape, -1)[:, 2]
+    for logits in drafted(target, import_method(method).predictor(heads, borrowed)):
+        log_q = jax.nn.log_softmax(jnp.stack(logits, axis=1))
+        np.testing.assert_allclose(trained, log_q, atol=1e-4)
+        assert (np.isfinite(log_q).sum(-1) == 101).all()

@@ -1,4 +1,4 @@
-"""Trained heads: Medusa, EAGLE, and all that a method of your own needs. See docs/training.md."""
+"""Trained heads: all that a method of your own needs. See docs/training.md."""
 
 from specjax.drafters.heads.batch import HeadsBatch
 from specjax.drafters.heads.borrowed import Borrowed

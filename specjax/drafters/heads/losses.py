@@ -11,9 +11,10 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 
-from specjax.core import Tokens
+from specjax.core import Tokens, rows
 
 STEP_DECAY = 0.8  # The weight of a draft step relative to the one before, as in Medusa and EAGLE-3.
 _LEAST_REST = 1e-6  # Below this, one minus a float32 sum is only rounding.
@@ -46,6 +47,7 @@ class DistillBatch(struct.PyTreeNode):
     top_probs: jax.Array  # [B, O, M] float32: their probabilities
     hidden: tuple[jax.Array, ...] = ()  # [B, T, width] for each layer, along the decoder's text
     encoded: jax.Array | None = None  # [B, P, width]: the encoder's output
+    seeds: jax.Array | None = None  # [B] uint32, new at each step of training
 
     @classmethod
     def one_hot(cls, prompt: Tokens, output: Tokens) -> Self:
@@ -125,3 +127,27 @@ class Objective:
             overlap(p, steps[0], greedy=not self.temperature).sum(),
             batch.output.length.sum(dtype=jnp.float32),
         )
+
+    def of_blocks(
+        self, batch: DistillBatch, drafted: jax.Array, draft: DraftLogits, weights: jax.Array
+    ) -> LossTotals:
+        """Scores A blocks of S tokens in each row, scaled up as if one began at every token.
+
+        Args:
+            batch: The teacher's outputs.
+            drafted: [B, A, S], which of the output's tokens each slot predicts.
+            draft: The slots' logits, with A × S in place of O.
+            weights: [S], the weight of each slot's divergence.
+
+        Returns:
+            The totals.
+        """
+        draft = draft.replace(logits=draft.logits / (self.temperature or 1.0))
+        p = rows.take(batch.top_probs, drafted.reshape(draft.valid.shape))
+        p = jnp.where(draft.valid[..., None], p, 0)
+        losses = divergence(self.divergence, p, draft).reshape(drafted.shape)
+        first = np.s_[:, :: len(weights)]
+        shared = overlap(p[first], jax.tree.map(lambda x: x[first], draft), not self.temperature)
+        tokens = batch.output.length.sum(dtype=jnp.float32)
+        scale = tokens / jnp.maximum(draft.valid[first].sum(), 1)
+        return LossTotals(scale * (losses * weights).sum(), scale * shared.sum(), tokens)

@@ -25,6 +25,7 @@ from specjax.drafters.heads.predictor import (
     hidden_after_prefill,
     hidden_after_round,
 )
+from specjax.drafters.predictor import depths_of
 from specjax.drafters.trimmed import PromptHead
 from specjax.models.heads import HeadsConfig, NormedHeads
 from specjax.models.layers import Linear
@@ -86,9 +87,7 @@ class MedusaPredictor(HeadsPredictor):
         offset: jax.Array,
         tree: Tree | None = None,
     ) -> tuple[jax.Array, MedusaState, object]:
-        node = jnp.broadcast_to(offset + jnp.arange(nodes.ids.shape[1]), nodes.ids.shape)
-        depth = node if tree is None else rows.take(tree.depth, node)
-        return rows.take(state.logits, depth), state, turn.cache
+        return rows.take(state.logits, depths_of(nodes, offset, tree)), state, turn.cache
 
     def update(self, state: MedusaState, outcome: Outcome) -> MedusaState:
         return self._state(state.prompt_head, hidden_after_round(outcome))

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from specjax.core import Outcome, Prefill, rows
+from specjax.core import Outcome, Prefill, Tokens, rows
 from specjax.drafters.heads.borrowed import Borrowed
 from specjax.models.heads import Heads
 
@@ -33,3 +33,9 @@ def hidden_after_round(outcome: Outcome) -> list[jax.Array]:
     """Returns the hidden states [B, width] that predicted the next root, for each layer read."""
     last = rows.take(outcome.path, outcome.emitted.length - 1)
     return [rows.take(states, last) for states in outcome.output.hidden]
+
+
+def committed(outcome: Outcome) -> tuple[Tokens, tuple[jax.Array, ...]]:
+    """Returns the root and the accepted tokens, and the hidden states [B, K + 1, width] at them."""
+    kept = Tokens(rows.take(outcome.nodes.ids, outcome.path), outcome.emitted.length)
+    return kept, tuple(rows.take(states, outcome.path) for states in outcome.output.hidden)

@@ -10,10 +10,13 @@ import importlib.util
 import os
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
+from specjax.drafters.heads.dflash import DFLASH
 from specjax.drafters.heads.eagle import EAGLE
+from specjax.drafters.heads.eagle3 import EAGLE3
 from specjax.drafters.heads.medusa import MEDUSA
 from specjax.drafters.heads.method import HeadsMethod
 from specjax.errors import InputError
@@ -22,7 +25,12 @@ from specjax.models.heads import HeadsConfig
 from specjax.system import machine
 from specjax.system.imports import import_named, is_import_name, search_current_folder
 
-BUILT_IN: dict[str, HeadsMethod] = {"medusa": MEDUSA, "eagle": EAGLE}
+BUILT_IN: dict[str, HeadsMethod] = {
+    "medusa": MEDUSA,
+    "eagle": EAGLE,
+    "eagle3": EAGLE3,
+    "dflash": DFLASH,
+}
 ALLOWED_VARIABLE = "SPECJAX_HEADS_METHODS"
 
 
@@ -90,10 +98,12 @@ def name_of(method: HeadsMethod) -> str:
     )
 
 
-def default_config(name: str, target: Config, target_name: str) -> HeadsConfig:
-    """Returns the config of a method's heads for `target`, with the whole vocabulary."""
+def default_config(
+    name: str, target: Config, target_name: str, layers: Sequence[int] = ()
+) -> HeadsConfig:
+    """Returns a method's config for `target`, with the whole vocabulary and any given `layers`."""
     method = import_method(name)
-    layers = tuple(map(int, method.hidden_layers(target)))
+    layers = tuple(map(int, layers or method.hidden_layers(target)))
     if not all(-target.layers - 1 <= layer <= target.layers for layer in layers):
         raise InputError(
             f"{name} reads the hidden layers {layers}, but {target_name} has {target.layers} layers"
