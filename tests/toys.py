@@ -15,7 +15,18 @@ from specjax import Engine, Request, Settings, core, load_model
 from specjax.checkpoints import ByteTokenizer
 from specjax.checkpoints.fill import fill
 from specjax.checkpoints.random_weights import RandomWeights
-from specjax.core import Draft, Output, Prefill, Sampling, Stopping, Tokens, Verdict, rows
+from specjax.core import (
+    Draft,
+    Outcome,
+    Output,
+    Prefill,
+    Sampling,
+    Stopping,
+    Tokens,
+    Turn,
+    Verdict,
+    rows,
+)
 from specjax.drafters import ChainDrafter
 from specjax.engine.completion import split_into_rounds
 from specjax.factory.meshes import make_mesh
@@ -248,3 +259,25 @@ def sentencepiece_model(folder, texts=("a b",), **options):
         sentence_iterator=iter(texts), model_prefix=folder / "sp", minloglevel=2, **options
     )
     return folder / "sp.model"
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def chain_logits(target, predictor, text, root, depth):
+    """A predictor's logits [depth, V] and last state, along `text` [T] from position `root` on.
+
+    The two tokens before the root are committed by a round, so `update` is tested too.
+    """
+    layers, one = predictor.hidden_layers, jnp.ones(1, jnp.int32)
+    prompt = Tokens(text[None, : root - 1], one * (root - 1))
+    prefill = target.prefill(prompt, 16, layers)
+    state = predictor.init(prompt, prefill, 16)
+    nodes = Tokens(text[None, root - 2 : root + 1], 3 * one)
+    output, _ = target.extend(prefill.cache, nodes, hidden_layers=layers)
+    emitted = Tokens(text[None, root - 1 : root + 2], 2 * one)
+    outcome = Outcome(None, nodes, output, jnp.arange(3)[None], emitted)
+    state, found = predictor.update(state, outcome), []
+    for step in range(depth):
+        node = Tokens(text[None, root + step, None], one)
+        logits, state, _ = predictor.extend(state, Turn(*[None] * 6), node, jnp.int32(step))
+        found.append(logits[0, 0])
+    return jnp.stack(found), state

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import jax
 from ml_collections import ConfigDict
 
-from specjax.checkpoints import ByteTokenizer, Checkpoint, open_checkpoint
+from specjax.checkpoints import ByteTokenizer
 from specjax.checkpoints.fill import bytes_per_device
 from specjax.engine.packing import Shape, shape_for
 from specjax.errors import InputError
 from specjax.experiments.config_fields import models_of, recipe_of
 from specjax.experiments.plan import chosen_cells
+from specjax.experiments.shapes import open_shape
 from specjax.experiments.study_models import StudyModels
 from specjax.experiments.trainings import outlining
 from specjax.experiments.workdir import Json
@@ -23,25 +24,6 @@ from specjax.system.progress import progress
 
 UNLIMITED_SOURCE_TOKENS = 448  # Assumed for a task that sets no limit.
 WORDING_TOKENS = 64  # Assumed for the instructions around each source.
-# The presets' models by shape, so that planning needs neither a network nor a gated model's terms.
-SHAPE_OF = {
-    **{
-        f"{family}{size}": f"random:t5-{size}"
-        for family in ("google/flan-t5-", "gs://t5-data/pretrained_models/t5x/t5_1_1_")
-        for size in ("small", "base", "large", "xl", "xxl")
-    },
-    "meta-llama/Llama-3.1-70B": "random:llama-70b",
-    "meta-llama/Llama-3.1-8B": "random:llama-8b",
-    "meta-llama/Llama-3.1-8B-Instruct": "random:llama-8b",
-    "meta-llama/Llama-3.2-1B": "random:llama-1b",
-    "meta-llama/Llama-3.2-1B-Instruct": "random:llama-1b",
-    "HuggingFaceTB/SmolLM2-135M-Instruct": "random:llama-135m",
-}
-
-
-def open_shape(name: str) -> Checkpoint:
-    """Opens a checkpoint that has the named model's shape, offline if the shape is known."""
-    return open_checkpoint(SHAPE_OF.get(name, name))
 
 
 def check_fit(config: ConfigDict) -> list[Json]:

@@ -77,6 +77,25 @@ _CHEN = {
 }
 
 
+# The DSpark paper (DeepSeek, 2026), Table 1: tokens per round for Qwen3-8B, with chains of 7 at
+# temperature 1. Its prompts are its own.
+_DSPARK = {
+    "deepseek-ai/eagle3_qwen3_8b_ttt7": {"gsm8k": 5.30, "humaneval": 4.33, "mt_bench": 2.66},
+    "deepseek-ai/dflash_qwen3_8b_block7": {"gsm8k": 5.33, "humaneval": 4.64, "mt_bench": 3.11},
+    "deepseek-ai/dspark_qwen3_8b_block7": {"gsm8k": 6.17, "humaneval": 5.52, "mt_bench": 3.72},
+}
+
+
+def tokens_per_round(summary: Summary, row: Json) -> float | None:
+    """Returns the published acceptance length of this very drafter, in the same setting."""
+    study = summary.config["studies"][row["study"]]
+    draft = study["drafts"][row["draft"]]
+    setting = (study["target"], row["k"], row["temperature"], draft.get("tree", 0))
+    if setting != ("Qwen/Qwen3-8B", 7, 1, 0):
+        return None
+    return _DSPARK.get(draft["model"], {}).get(study["task"]["name"])
+
+
 def timing(summary: Summary, row: Json) -> Timed | Chinchilla | None:
     """Returns a paper's row for a timing that has the paper's K, or the draft's only K."""
     if row["batch_size"] > 1 or is_random(summary, row):

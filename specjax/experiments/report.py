@@ -36,7 +36,9 @@ def summarise(config: ConfigDict, resolved: Json, work: Workdir) -> Summary:
             if result["provenance"] not in sources:
                 sources.append(result["provenance"])
     if config.estimate_for:
-        figures["timing"] = list(map(projecting(config, opening_in(work.path)), figures["timing"]))
+        figures["timing"] = list(
+            map(projecting(config, opening_in(config, work.path)), figures["timing"])
+        )
         if not any("estimated" in row for row in figures["timing"]):
             logger.warning("Nothing is estimated: only a chain from a whole draft model can be")
     shareable = {name: value for name, value in resolved.items() if name != "data_dir"}

@@ -60,7 +60,7 @@ def run(config: ConfigDict, folder: Location, tasks: Mapping[str, Task] | None =
     cluster.require_same(json.dumps(config.to_dict() | {"data_dir": ""}, sort_keys=True), "configs")
 
     with Workdir(folder, resolved) as work:
-        planned, opened = all_cells(config), opening_in(work.path)
+        planned, opened = all_cells(config), opening_in(config, work.path)
         inputs_of = functools.partial(StudyInputs, config, tasks=tasks)
         begun = cluster.on_leader(lambda: [bool(work.files_of(cell)) for cell in planned])
         done = itertools.compress(planned, begun)
@@ -107,7 +107,7 @@ def _require_current(
 ) -> None:
     """Refuses the finished cells of one study, or of a training, if their inputs have changed."""
     if inputs is None:
-        name, opened = cells[0].study, opening_in(work.path)
+        name, opened = cells[0].study, opening_in(config, work.path)
         known = functools.partial(Evidence.of_training, config.trainings[name], opened)
         digests = {cells[0]: cell_inputs.of_training(config, name, opened)}
     else:
@@ -117,7 +117,7 @@ def _require_current(
 
 
 def _train(cell: Cell, config: ConfigDict, work: Workdir, commit: str | None) -> None:
-    digests = cell_inputs.of_training(config, cell.study, opening_in(work.path))
+    digests = cell_inputs.of_training(config, cell.study, opening_in(config, work.path))
     result, checkpoints = run_training(config, cell.study, work.path)
     backend = choose_backend(config.kernel, config.dtype, make_mesh(config.mesh or None))
     result |= {

@@ -184,6 +184,7 @@ def _speed(summary: Summary, row: Json) -> Json:
         "Verifying pass": row["verify_cost"],
         "Drafted per round": row.get("drafted_per_round"),
         "Tokens per round": row["tokens_per_round"],
+        "Paper: tokens per round": published.tokens_per_round(summary, row),
         "Plain ms per token": row["plain"]["ms_per_token"],
         "Speculative ms per token": row["speculative"]["ms_per_token"],
         "Theorem 3.8": row["c"] and alpha and float(theory.speedup(alpha, row["k"], row["c"])),

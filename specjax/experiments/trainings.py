@@ -8,9 +8,11 @@ from ml_collections import ConfigDict
 
 from specjax import training
 from specjax.checkpoints import Checkpoint, open_checkpoint
+from specjax.checkpoints.published_heads import open_draft
 from specjax.experiments.config_fields import (
     method_options_of,
     model_options_of,
+    models_of,
     recipe_of,
     trained_in,
 )
@@ -22,20 +24,30 @@ from specjax.tasks import Task
 from specjax.training.starts import initial_checkpoint
 
 Open = Callable[[str], Checkpoint]
+OpenShape = Callable[[str, Checkpoint | None], Checkpoint]  # It also gets a draft's target.
 
 
-def opening_in(folder: epath.Path) -> Open:
+def opening_in(config: ConfigDict, folder: epath.Path) -> Open:
     """Returns a function that opens a model by name, and finds `trained/NAME` in `folder`."""
 
     def opened(name: str) -> Checkpoint:
         if trained_in(name) is None:
-            return open_checkpoint(name)
+            target = _target_of(config, name)
+            return open_draft(name, opened(target)) if target else open_checkpoint(name)
         return dataclasses.replace(open_checkpoint(folder / name), name=name)
 
     return opened
 
 
-def outlining(config: ConfigDict, open_shape: Open | None = None) -> Open:
+def _target_of(config: ConfigDict, name: str) -> str | None:
+    """Returns a target that the model drafts for, since a published drafter is read for one."""
+    pairs = [(one.target, models_of(one)) for one in config.studies.values()]
+    pairs += [(one.target, [one.draft]) for one in config.trainings.values()]
+    is_target = any(name == target for target, _ in pairs)
+    return None if is_target else next((target for target, used in pairs if name in used), None)
+
+
+def outlining(config: ConfigDict, open_shape: OpenShape | None = None) -> Open:
     """Returns a function that opens a model by name, for checks and plans before any training.
 
     For `trained/NAME` it gives the training's initial checkpoint, which has the result's shape. A
@@ -44,14 +56,17 @@ def outlining(config: ConfigDict, open_shape: Open | None = None) -> Open:
 
     def opened(name: str) -> Checkpoint:
         if (own := trained_in(name)) is None:
-            return (open_shape or open_checkpoint)(name)
+            served = opened(named) if (named := _target_of(config, name)) else None
+            if open_shape:
+                return open_shape(name, served)
+            return open_draft(name, served) if served else open_checkpoint(name)
         entry = config.trainings[own]
         target, draft = opened(entry.target), opened(entry.draft) if entry.draft else None
         options = method_options_of(entry)
         start = initial_checkpoint(recipe_of(entry), target, draft, config.seed, options)
-        named = None if open_shape else entry.tokenizer or None
+        text = None if open_shape else entry.tokenizer or None
         return dataclasses.replace(
-            start, name=name, open_tokenizer=lambda: tokenizer_for(target, named)
+            start, name=name, open_tokenizer=lambda: tokenizer_for(target, text)
         )
 
     return opened
@@ -65,7 +80,7 @@ def task_of(config: ConfigDict, name: str) -> Task:
 
 def run_training(config: ConfigDict, name: str, folder: epath.Path) -> tuple[Json, dict]:
     """Runs or resumes a training. Returns its result, and the checkpoints that it started from."""
-    entry, opened = config.trainings[name], opening_in(folder)
+    entry, opened = config.trainings[name], opening_in(config, folder)
     checkpoints = {model: opened(model) for model in (entry.target, entry.draft) if model}
     target = checkpoints[entry.target]
     task = task_of(config, name)

@@ -48,6 +48,7 @@ QWEN3 = register(
             "qwen3-tiny": Qwen3Config(
                 TINY_VOCAB, 64, 128, layers=2, heads=4, kv_heads=2, head_size=32
             ),
+            "qwen3-0.6b": _published(width=1024, mlp_width=3072, layers=28, heads=16, tied=True),
             "qwen3-4b": _published(width=2560, mlp_width=9728, tied=True),
             "qwen3-8b": _published(width=4096, mlp_width=12_288),
         },

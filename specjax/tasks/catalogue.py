@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import dataclasses
 import functools
 import re
 from collections.abc import Callable, Sequence
@@ -39,7 +40,7 @@ _TEXT_TASKS = {
     "gsm8k": (data_sets.GSM8K, templates.SOLVE, "final_number"),
 }
 _CODE_TASKS = {"humaneval": data_sets.HUMANEVAL, "mbpp": data_sets.MBPP}
-TASKS = (*_TEXT_TASKS, *_CODE_TASKS, "spec_bench", "file:PATH")
+TASKS = (*_TEXT_TASKS, *_CODE_TASKS, "spec_bench", "mt_bench", "file:PATH")
 
 
 def load_task(
@@ -108,12 +109,18 @@ def load_task(
         examples = data.load(split, data_dir, home)
         template = templates.make_template(phrases, style, solved)
     elif name in _CODE_TASKS:
-        if style == "chat":
-            raise InputError(f"{name} is completed as plain code, so its style cannot be 'chat'")
+        if style == "chat" and run_code:
+            raise InputError(f"{name} is scored as plain code, so its style cannot be 'chat'")
         examples = _CODE_TASKS[name].load(split, data_dir, home)
-        template = PromptTemplate(stop=CODE_STOPS, before_indent=True)
+        plain = PromptTemplate(stop=CODE_STOPS, before_indent=True)
+        template = templates.WRITE_CODE if style == "chat" else plain
     elif name == "spec_bench":
         examples = data_sets.SPEC_BENCH.load(split, data_dir, home)
+    elif name == "mt_bench":
+        questions = data_sets.SPEC_BENCH.load(split, data_dir, home)
+        examples = [dataclasses.replace(e, category=None) for e in questions if e.category == name]
+        if not examples:
+            raise InputError("this copy of Spec-Bench has none of MT-Bench's questions")
     elif name.startswith("file:"):
         examples = _from_file(name.removeprefix("file:"), needs_reference=metric is not None)
     else:

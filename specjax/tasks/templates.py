@@ -32,6 +32,7 @@ SOLVE = Phrases(
     "Question",
     "Answer",
 )
+WRITE_CODE = PromptTemplate("Complete this Python function.\n\n```python\n", "\n```", chat=True)
 
 
 def make_template(

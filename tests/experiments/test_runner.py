@@ -233,7 +233,7 @@ def test_a_folder_in_use_or_of_other_files_or_of_a_later_format_is_refused(tmp_p
 
 @pytest.mark.parametrize("name", ["distill_ende", "distill_xsum", "distill_humaneval", "heads"])
 def test_planning_a_tpu_preset_that_trains_fetches_nothing(name, monkeypatch):
-    from specjax.experiments.fit import open_shape
+    from specjax.experiments.shapes import open_shape
     from specjax.experiments.trainings import outlining
 
     monkeypatch.setattr(

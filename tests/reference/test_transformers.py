@@ -264,6 +264,29 @@ def test_tiny_models_saved_by_transformers(tmp_path, monkeypatch, option):
     ]
 
 
+@pytest.mark.parametrize("option", [one for one in OPTIONS if one != "the-manuals-qwen3"])
+def test_an_exported_model_gives_our_logits_in_transformers(tmp_path, option):
+    save_tiny(tmp_path / "first", *OPTIONS[option])
+    engine = specjax.load(tmp_path / "first", dtype="float32")
+    engine.save(tmp_path / "saved")
+    reference = load_reference(specjax.export(tmp_path / "saved", tmp_path / "exported"))
+    prompt = [3 + at * 7 % 90 for at in range(150)]
+    assert_same_logits(engine.target, [prompt], [generate(reference, prompt, 20)])
+
+
+@pytest.mark.parametrize("name", ["google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_so_does_a_distilled_one_with_its_tokenizer(tmp_path, name):
+    settings = specjax.Settings(max_new_tokens=4)
+    specjax.train(name, TEXTS, tmp_path / "small", layers=(0, 3), steps=1, settings=settings)
+    exported = specjax.export(tmp_path / "small", tmp_path / "exported")
+    engine = specjax.load(tmp_path / "small", dtype="float32")
+    prompt = transformers.AutoTokenizer.from_pretrained(exported)(TEXTS[0]).input_ids
+    assert prompt == engine.tokenizer.encode(TEXTS[0])
+    expected = generate(load_reference(exported), prompt)
+    assert_same_logits(engine.target, [prompt], [expected])
+    assert engine.generate(TEXTS[0], max_new_tokens=NEW_TOKENS).tokens == expected[0]
+
+
 @pytest.mark.parametrize(
     ("option", "edits"),
     [

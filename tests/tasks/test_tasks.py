@@ -149,7 +149,7 @@ def test_pass_at_k():
         ("xsum", {"count": 3}, "3 examples are asked for.* has 2"),
         ("xsum", {"split": "dev"}, "no split 'dev'"),
         ("cnn_dailymail", {}, r"cannot read .*cnn_dailymail_test\.jsonl"),
-        ("humaneval", {"style": "chat"}, "plain code"),
+        ("humaneval", {"style": "chat", "run_code": True}, "plain code"),
         ("humaneval", {"run_code": "no"}, "run_code.* must be True or False"),
         ("humaneval", {"allow_unconfined_code": "no"}, "allow_unconfined_code must be True or"),
     ],

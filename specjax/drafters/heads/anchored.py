@@ -119,16 +119,16 @@ def anchored_attention(
 
     q = by_group(queries).reshape(batch, groups, anchors, count, -1, head_size)
     text_keys, text_values = map(by_group, text)
-    own_keys, own_values = (by_group(one)[:, :, :, None, None] for one in own)
+    own_keys, own_values = map(by_group, own)
     far = jnp.einsum("bganhd,bgtd->bganht", q, text_keys)
-    near = (q[..., None, :] * own_keys).sum(-1)
+    near = jnp.einsum("bganhd,bgamd->bganhm", q, own_keys)
     far = jnp.where(sees_text[:, None, :, :, None], far, MASKED)
     near = jnp.where(sees_own[:, None, :, :, None], near, MASKED)
     # One softmax over both, without the copy that joining them would take.
     top = jax.lax.stop_gradient(jnp.maximum(far.max(-1), near.max(-1)))[..., None]
     far, near = jnp.exp(far - top), jnp.exp(near - top)
     mixed = jnp.einsum("bganht,bgtd->bganhd", far, text_values)
-    mixed += (near[..., None] * own_values).sum(-2)
+    mixed += jnp.einsum("bganhm,bgamd->bganhd", near, own_values)
     mixed /= (far.sum(-1) + near.sum(-1))[..., None]
     mixed = jnp.moveaxis(mixed, 1, 3).reshape(queries.shape)
     return jnp.where(flat(sees_own.any(-1))[..., None], mixed, 0)

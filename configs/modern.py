@@ -1,0 +1,84 @@
+"""Today's drafters on GSM8K, HumanEval and MT-Bench: EAGLE-3, DFlash and DSpark.
+
+`gpu` and `tpu` run Qwen3-8B with the drafters of the DSpark paper's Table 1. `cpu` trains the same
+three for SmolLM2-360M and DFlash for T5, and looks for the best method for SmolLM3-3B.
+
+specjax run modern:cpu --workdir DIR
+"""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from specjax.experiments.builders import draft, experiment, pick, study, task, training
+from specjax.experiments.setups.chen import SMOL
+from specjax.experiments.setups.leviathan import T5
+
+TASKS = ("gsm8k", "humaneval", "mt_bench")
+NO_THINKING: dict[str, Any] = {"chat_template_kwargs": {"enable_thinking": False}}
+TIMED_ONLY: dict[str, Any] = {"unpredicted": True, "shared_prefill": True}
+DSPARK = {"markov_rank": 64, "sample_from_anchor": True}
+Parts = tuple[dict[str, ConfigDict], dict[str, ConfigDict]]  # Trainings, and studies.
+
+
+def _published() -> Parts:
+    chains = {
+        "eagle3": draft("deepseek-ai/eagle3_qwen3_8b_ttt7", (7,), verifier="token"),
+        "dflash": draft("deepseek-ai/dflash_qwen3_8b_block7", (7,), verifier="token"),
+        "dspark": draft("deepseek-ai/dspark_qwen3_8b_block7", (7,), verifier="token"),
+    }
+    others = {
+        "dflash_tree": draft("z-lab/Qwen3-8B-DFlash-b16", (15,), tree=63),
+        "pard": draft("amd/PARD-Qwen3-0.6B", (8,)),
+    }
+    fields = {"temperatures": (0.0, 1.0), "timed": 80, "max_new_tokens": 2048, "unpredicted": True}
+    return {}, {
+        name: study("Qwen/Qwen3-8B", chains | others, task(name, "chat"), **fields, **NO_THINKING)
+        for name in TASKS
+    }
+
+
+def _smollm2() -> Parts:
+    target, problems = SMOL.format("360M"), task("gsm8k", "chat", split="train")
+    # The taps are the same, so that the target writes its text once.
+    shared: dict[str, Any] = {"examples": 3264, "max_new_tokens": 192, "draft_vocab": 4096}
+    shared |= {"hidden_layers": (2, 16, 29, 31), "evaluations": 12}
+    trainings = {
+        "eagle3": training(target, problems, method="eagle3", steps=600, **shared),
+        "dflash": training(target, problems, method="dflash", steps=400, **shared),
+    }
+    drafts = {
+        "model": draft(SMOL.format("135M"), (3,)),
+        "eagle3": draft("trained/eagle3", (4,)),
+    }
+    fields = {"max_new_tokens": 192, **TIMED_ONLY}
+    return trainings, {"gsm8k": study(target, drafts, task("gsm8k", "chat"), timed=40, **fields)}
+
+
+def _tiny() -> Parts:
+    target, problems = "random:qwen3-tiny", task("gsm8k", split="train", max_source_tokens=24)
+    recipe: dict[str, Any] = {"steps": 2, "evaluations": 1, "k": 2, "max_new_tokens": 8}
+    trainings = {
+        one: training(target, problems, method=one, **recipe) for one in ("eagle3", "dflash")
+    }
+    drafts = {
+        "eagle3": draft("trained/eagle3", (2,)),
+        "dflash": draft("trained/dflash", (2,), tree=4),
+    }
+    questions = task("gsm8k", max_source_tokens=24)
+    return trainings, {
+        "gsm8k": study(target, drafts, questions, timed=2, max_new_tokens=8, **TIMED_ONLY)
+    }
+
+
+def get_config(preset: str = "") -> ConfigDict:
+    parts = pick(preset, tiny=[_tiny], cpu=[_smollm2], gpu=[_published], tpu=[_published])
+    trainings, studies = (
+        {name: one for part in own for name, one in part.items()}
+        for own in zip(*(part() for part in parts), strict=True)
+    )
+    # A draft of 16 bits would be read twice as slowly on a CPU, for the same acceptance.
+    rounding = "int8" if preset == "cpu" else ""
+    return experiment(
+        "modern", preset, studies, verifier="auto", trainings=trainings, draft_quantize=rounding
+    )
