@@ -12,7 +12,6 @@ from ml_collections import ConfigDict
 
 from specjax.experiments.builders import draft, experiment, pick, study, task, training
 from specjax.experiments.setups.chen import SMOL
-from specjax.experiments.setups.leviathan import T5
 
 TASKS = ("gsm8k", "humaneval", "mt_bench")
 NO_THINKING: dict[str, Any] = {"chat_template_kwargs": {"enable_thinking": False}}

@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,7 @@ NAMES = [
     "distill_xsum",
     "distill_humaneval",
     "heads",
+    "modern",
 ]
 
 
@@ -45,13 +47,13 @@ def test_every_preset_builds_and_pins_algorithm_1(name, preset):
     config = get(name, preset)
     names = [cell.name for cell in all_cells(config)]
     assert len(set(names)) == len(names) > 0
-    assert config.verifier == ("auto" if name in ("methods", "heads") else "token")
+    assert config.verifier == ("auto" if name in ("methods", "heads", "modern") else "token")
     for study in config.studies.values():
         assert not study.simulated_alpha or study.target.startswith("random:")
 
 
 @pytest.mark.parametrize(
-    "name", [one for one in NAMES if one.startswith(("lev", "sweep", "distill"))]
+    "name", [one for one in NAMES if one.startswith(("lev", "sweep", "distill", "modern"))]
 )
 def test_a_gpu_preset_is_for_one_card_and_trains_only_what_fits_it(name):
     config = get(name, "gpu")
@@ -242,3 +244,13 @@ def test_planning_a_tpu_preset_that_trains_fetches_nothing(name, monkeypatch):
     config = importlib.import_module(f"configs.{name}").get_config("tpu")
     outlines = [outlining(config, open_shape)(f"trained/{one}") for one in config.trainings]
     assert all(one.open_tokenizer() for one in outlines)
+
+
+def test_a_published_drafters_figure_is_shown_only_in_its_own_setting():
+    from specjax.experiments.published import tokens_per_round
+
+    summary = types.SimpleNamespace(config=get("modern", "gpu").to_dict())
+    row = {"study": "mt_bench", "draft": "dspark", "k": 7, "temperature": 1.0}
+    assert tokens_per_round(summary, row) == 3.72
+    for other in ({"temperature": 0.0}, {"k": 4}, {"draft": "pard"}):
+        assert tokens_per_round(summary, row | other) is None

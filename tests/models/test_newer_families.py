@@ -50,7 +50,10 @@ def test_methods_keep_the_contract(name, family, mesh):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("family", "method"), [("gemma2", "eagle"), ("gemma3", "distill")])
+@pytest.mark.parametrize(
+    ("family", "method"),
+    [("gemma2", "eagle"), ("gemma3", "distill"), ("phi3", "eagle3"), ("smollm3", "dflash")],
+)
 def test_a_draft_trains_and_leaves_the_output_as_it_is(family, method, tmp_path):
     target, prompts = f"random:{family}-tiny", [f"line {index}" for index in range(10)]
     student = {"draft": f"{target}:1"} if method == "distill" else {}

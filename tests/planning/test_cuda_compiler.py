@@ -203,3 +203,13 @@ def test_the_runner_compiles_a_training_and_its_study_for_a_gpu():
     config = get_config("tiny")
     config.topology, config.studies.llama.scored = "h100", 0
     assert [(line["Fits"], round(line["Of"])) for line in check_fit(config)] == [(True, 82)] * 2
+
+
+@pytest.mark.full_size
+def test_qwen3_and_its_published_drafters_fit_one_card():
+    from configs.modern import get_config
+    from specjax.experiments.fit import check_fit
+
+    config = get_config("gpu")
+    config.only = "gsm8k"
+    assert [line["Fits"] for line in check_fit(config)] == [True]

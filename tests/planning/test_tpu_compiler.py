@@ -94,6 +94,7 @@ def test_plan_needs_no_variables_from_the_user():
             *("leviathan_ende", "leviathan_cnndm", "leviathan_alpha"),
             *("chen_xsum", "chen_humaneval", "sweep", "methods"),
             *("distill_ende", "distill_cnndm", "distill_xsum", "distill_humaneval", "heads"),
+            "modern",
         )
     ],
 )

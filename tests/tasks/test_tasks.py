@@ -333,3 +333,14 @@ def test_mbpp_is_put_as_humaneval_is(tmp_path):
 def test_every_mbpp_problem_is_python_with_its_reference():
     examples = load_task("mbpp", split="train", data_dir=SHARED).examples
     assert len([compile(e.source + e.reference, "mbpp", "exec") for e in examples]) == 974
+
+
+def test_mt_bench_and_code_are_asked_of_a_chat_model(data):
+    assert [one.source for one in load_task("mt_bench", data_dir=data).examples] == [
+        "q0",
+        "q1",
+        "q2",
+    ]
+    (request,) = load_task("humaneval", "chat", data_dir=data).requests(Settings())
+    assert request.prompt.endswith("```python\ndef double(x):\n```")
+    assert (request.settings.chat, request.settings.stop) == (True, None)
