@@ -67,8 +67,9 @@ def rehearse(archive: Path, root: Path, variables: Mapping[str, str], use_hub: b
 
 def check(config: "ConfigDict", new_tpu: bool, use_hub: bool) -> None:
     """Opens all that a config names, but for weights, and data sets that must be downloaded."""
-    from specjax.checkpoints import open_checkpoint
+    from specjax.checkpoints.checkpoint import DrafterError, open_checkpoint
     from specjax.checkpoints.tokenizers import load_tokenizer
+    from specjax.experiments.trainings import outlining, target_of
 
     for name in possible_paths(config) if new_tpu else ():
         if not Path(name).expanduser().resolve().is_relative_to(Path.cwd()):
@@ -81,7 +82,14 @@ def check(config: "ConfigDict", new_tpu: bool, use_hub: bool) -> None:
 
     parts = chosen_parts(config)
     for name in filter(can_open, dict.fromkeys(name for part in parts for name in _models(part))):
-        checkpoint = open_checkpoint(name)
+        served = target_of(config, name)
+        if served is None or can_open(served):
+            checkpoint = outlining(config)(name)
+        else:
+            try:
+                checkpoint = open_checkpoint(name)
+            except DrafterError:  # It cannot be checked further without its target.
+                continue
         if new_tpu:
             _require_weights_on_hub(checkpoint)
         if new_tpu and name in (part.target for part in parts):

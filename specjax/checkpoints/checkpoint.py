@@ -31,6 +31,10 @@ ConfigT = TypeVar("ConfigT")
 UNFINISHED = "training/run.json"  # `train` writes this file first.
 
 
+class DrafterError(InputError):
+    """What was opened as a whole model is a published drafter, which is read for its target."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Checkpoint(Generic[ConfigT]):
     """A model whose config has been read, and whose weights and tokenizer are opened on demand.
@@ -149,7 +153,7 @@ def _open_hugging_face(name: str) -> Checkpoint[Config]:
     folder = hub.locate(name, hub.SMALL_FILES)
     raw = HFConfig(hub.read_config(name, folder))
     if is_drafter(raw):
-        raise InputError(
+        raise DrafterError(
             f"{name} holds a drafter, not a whole model. Give an EAGLE-3, DFlash or DSpark one as "
             "the draft for its own target; other kinds are not supported"
         )

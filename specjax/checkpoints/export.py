@@ -36,7 +36,7 @@ Named = Iterable[tuple[str, np.ndarray]]
 def export(folder: Location, output: Location, *, target: Location | None = None) -> str:
     """Writes a model as a folder that transformers loads, or a drafter as one that vLLM loads.
 
-    The weights keep the type that they are stored in. docs/training.md describes the layouts.
+    The weights keep the type that they are stored in. docs/drafters.md describes the layouts.
 
     Args:
         folder: What `train` or `save_model` wrote, or any other model that specjax loads.

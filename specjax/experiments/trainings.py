@@ -32,14 +32,14 @@ def opening_in(config: ConfigDict, folder: epath.Path) -> Open:
 
     def opened(name: str) -> Checkpoint:
         if trained_in(name) is None:
-            target = _target_of(config, name)
+            target = target_of(config, name)
             return open_draft(name, opened(target)) if target else open_checkpoint(name)
         return dataclasses.replace(open_checkpoint(folder / name), name=name)
 
     return opened
 
 
-def _target_of(config: ConfigDict, name: str) -> str | None:
+def target_of(config: ConfigDict, name: str) -> str | None:
     """Returns a target that the model drafts for, since a published drafter is read for one."""
     pairs = [(one.target, models_of(one)) for one in config.studies.values()]
     pairs += [(one.target, [one.draft]) for one in config.trainings.values()]
@@ -56,7 +56,7 @@ def outlining(config: ConfigDict, open_shape: OpenShape | None = None) -> Open:
 
     def opened(name: str) -> Checkpoint:
         if (own := trained_in(name)) is None:
-            served = opened(named) if (named := _target_of(config, name)) else None
+            served = opened(named) if (named := target_of(config, name)) else None
             if open_shape:
                 return open_shape(name, served)
             return open_draft(name, served) if served else open_checkpoint(name)

@@ -149,7 +149,8 @@ class Shortlist:
         """Replays each draft model, whole and with a trimmed vocabulary."""
         variants, target = list[tuple[Keywords, float]](), self._loader.target.config
         for name, config in self._models.items():
-            if not isinstance(config, HeadsConfig):
+            # Only a model that drafts token by token can be replayed.
+            if not isinstance(config, HeadsConfig) and config.mask_token is None:
                 # A step is bound by memory, so c is estimated from the weights that it reads.
                 kept, weights = config.vocab_size // TRIMMED_SHARE, parameters_in_a_step(config)
                 saved = (config.vocab_size - kept) * config.width * TRIMMED_SAVING

@@ -14,6 +14,7 @@ from specjax import defaults
 from specjax.checkpoints import open_checkpoint
 from specjax.checkpoints.fill import bytes_per_device
 from specjax.checkpoints.kernel_choice import backend_for
+from specjax.checkpoints.published_heads import open_draft
 from specjax.core.sampling import Stages
 from specjax.drafters.auto import places_for_draft
 from specjax.engine import Engine
@@ -129,10 +130,19 @@ def plan(
     hardware = Topology.parse(topology)
     data, model = hardware.mesh_shape(str(chosen.mesh or f"model={hardware.size}"))
     names = [target] if draft is None or draft == "none" or config.k == 0 else [target, draft]
-    checkpoints = [open_checkpoint(name) for name in names]
+    checkpoints = [open_checkpoint(target)]
+    checkpoints += [open_draft(name, checkpoints[0]) for name in names[1:]]
     if heads := [c.name for c in checkpoints if isinstance(c.config, HeadsConfig)]:
-        raise InputError(f"plan estimates whole models, and {heads[0]} holds trained heads")
+        raise InputError(
+            f"plan estimates whole models, and {heads[0]} holds trained heads; to "
+            " see whether they fit, use the experiment runner's --plan"
+        )
     configs = [c.config for c in checkpoints]
+    if len(configs) > 1 and configs[1].mask_token is not None:
+        raise InputError(
+            f"plan estimates a step for each token, and {draft} drafts in one pass; to see whether "
+            "it fits, use the experiment runner's --plan"
+        )
     # This refuses a kernel that the devices cannot run.
     backend_for(hardware.device, kernel, dtype, configs, on_mesh=True)
     context = configs[0].context_length
