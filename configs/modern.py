@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from specjax.experiments.builders import draft, experiment, pick, study, task, training
 from specjax.experiments.setups.chen import SMOL
+from specjax.experiments.setups.leviathan import T5
 
 TASKS = ("gsm8k", "humaneval", "mt_bench")
 NO_THINKING: dict[str, Any] = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -54,6 +55,31 @@ def _smollm2() -> Parts:
     return trainings, {"gsm8k": study(target, drafts, task("gsm8k", "chat"), timed=40, **fields)}
 
 
+def _smollm3() -> Parts:
+    """It has no small sibling, and SmolLM2 has another tokenizer."""
+    drafts = {
+        "lookup": draft("lookup", (10,)),
+        "recycle": draft("recycle", (4,), tree=7, warm_up=2),
+        "other_tokenizer": draft(SMOL.format("360M"), (3,), intersect_tokenizers=True),
+    }
+    fields = {"timed": 8, "max_new_tokens": 64, **NO_THINKING, **TIMED_ONLY}
+    return {}, {
+        "smollm3": study("HuggingFaceTB/SmolLM3-3B", drafts, task("gsm8k", "chat"), **fields)
+    }
+
+
+def _t5() -> Parts:
+    target, sentences = T5 + "base", task("wmt_ende", "t5", split="train")
+    recipe: dict[str, Any] = {"examples": 4064, "max_new_tokens": 64, "steps": 750, "k": 3}
+    trainings = {"t5_dflash": training(target, sentences, method="dflash", **recipe)}
+    drafts = {
+        "model": draft(T5 + "small", (3,)),
+        "dflash": draft("trained/t5_dflash", (3,), tree=4),
+    }
+    fields = {"timed": 30, "max_new_tokens": 64, **TIMED_ONLY}
+    return trainings, {"t5": study(target, drafts, task("wmt_ende", "t5"), **fields)}
+
+
 def _tiny() -> Parts:
     target, problems = "random:qwen3-tiny", task("gsm8k", split="train", max_source_tokens=24)
     recipe: dict[str, Any] = {"steps": 2, "evaluations": 1, "k": 2, "max_new_tokens": 8}
@@ -71,7 +97,9 @@ def _tiny() -> Parts:
 
 
 def get_config(preset: str = "") -> ConfigDict:
-    parts = pick(preset, tiny=[_tiny], cpu=[_smollm2], gpu=[_published], tpu=[_published])
+    parts = pick(
+        preset, tiny=[_tiny], cpu=[_smollm2, _smollm3, _t5], gpu=[_published], tpu=[_published]
+    )
     trainings, studies = (
         {name: one for part in own for name, one in part.items()}
         for own in zip(*(part() for part in parts), strict=True)

@@ -62,6 +62,14 @@ class Checkpoint(Generic[ConfigT]):
         """Returns a checkpoint of another model, with this one's name, tokenizer and end tokens."""
         return dataclasses.replace(self, config=config, open_weights=lambda: (config, read))
 
+    def settled(self) -> "Checkpoint":
+        """Returns heads with the config that their weights show, such as their own tables."""
+        return (
+            self.with_weights(*self.open_weights())
+            if isinstance(self.config, HeadsConfig)
+            else self
+        )
+
 
 def open_checkpoint(name: Location | Checkpoint) -> Checkpoint:
     """Reads a checkpoint's config, without downloading or loading its weights.
@@ -154,8 +162,8 @@ def _open_hugging_face(name: str) -> Checkpoint[Config]:
     raw = HFConfig(hub.read_config(name, folder))
     if is_drafter(raw):
         raise DrafterError(
-            f"{name} holds a drafter, not a whole model. Give an EAGLE-3, DFlash or DSpark one as "
-            "the draft for its own target; other kinds are not supported"
+            f"{name} holds a drafter, not a whole model. An EAGLE-3, DFlash or DSpark one needs "
+            "its own target, named with --target; other kinds are not supported"
         )
     # As in transformers, config.json gives the defaults only if there is no such file.
     file = folder / "generation_config.json"

@@ -1,7 +1,9 @@
 """`export`: a model or a drafter as `config.json` and safetensors files, for other software."""
 
+import collections
 import dataclasses
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -19,7 +21,8 @@ from specjax.checkpoints.checkpoint import Checkpoint, open_checkpoint, open_tar
 from specjax.checkpoints.fill import ReadWeight, checksum, fill, read_whole
 from specjax.checkpoints.hf_weights import written_tensors
 from specjax.checkpoints.hub_tokenizer import HubTokenizer
-from specjax.checkpoints.tokenizers import SentencePieceTokenizer
+from specjax.checkpoints.published_heads import open_draft
+from specjax.checkpoints.tokenizers import SentencePieceTokenizer, load_tokenizer
 from specjax.drafters.heads.method import TargetTables
 from specjax.drafters.heads.registry import import_method
 from specjax.errors import InputError
@@ -29,11 +32,19 @@ from specjax.models.heads import HeadsConfig
 from specjax.models.layers import declared_weights
 from specjax.system.locations import Location, as_folder, is_empty, is_remote, writing
 
+logger = logging.getLogger(__name__)
+
 SHARD_BYTES = 4 * 10**9  # A file's tensors are all in memory at once.
 Named = Iterable[tuple[str, np.ndarray]]
 
 
-def export(folder: Location, output: Location, *, target: Location | None = None) -> str:
+def export(
+    folder: Location,
+    output: Location,
+    *,
+    target: Location | None = None,
+    tokenizer: Location | None = None,
+) -> str:
     """Writes a model as a folder that transformers loads, or a drafter as one that vLLM loads.
 
     The weights keep the type that they are stored in. docs/drafters.md describes the layouts.
@@ -41,7 +52,8 @@ def export(folder: Location, output: Location, *, target: Location | None = None
     Args:
         folder: What `train` or `save_model` wrote, or any other model that specjax loads.
         output: A new or empty local folder.
-        target: For heads, where their target is now, if it is not where they were trained from.
+        target: For heads, their target, if it has moved or they are a published drafter.
+        tokenizer: For a model, a tokenizer in place of its own. A T5X checkpoint has none.
 
     Returns:
         The output folder's path.
@@ -51,12 +63,18 @@ def export(folder: Location, output: Location, *, target: Location | None = None
     """
     if is_remote(output):
         raise InputError("export writes to a local folder; copy that to the bucket afterwards")
-    path, source = Path(as_folder(output)), open_checkpoint(folder)
+    path = Path(as_folder(output))
+    source = open_checkpoint(folder) if target is None else open_draft(folder, open_target(target))
     if not is_empty(as_folder(output)):
         raise InputError(f"{path} is not empty; give a new folder")
     is_heads = isinstance(source.config, HeadsConfig)
     if target is not None and not is_heads:
         raise InputError(f"{source.name} is a whole model, so it needs no target")
+    if tokenizer is not None:
+        if is_heads:
+            raise InputError(f"{source.name} holds heads, which use their target's tokenizer")
+        named = load_tokenizer(str(tokenizer), source.config.is_encoder_decoder)
+        source = dataclasses.replace(source, open_tokenizer=lambda: named)
     raw, tensors = _of_heads(source, target) if is_heads else _of_model(source)
     with writing(path):
         path.mkdir(parents=True, exist_ok=True)
@@ -90,7 +108,9 @@ def _of_heads(source: Checkpoint[HeadsConfig], named: Location | None) -> tuple[
     try:
         target = open_target(config.target_name if named is None else named)
     except InputError as error:
-        raise InputError(f"{error}; name the heads' target with --target (target)") from error
+        raise InputError(
+            f"cannot open the heads' target, so name it with --target: {error}"
+        ) from error
     config.require_fit(target.config)
     heads = dataclasses.replace(config, target_name=target.name).build(jnp.float32)
     weights = {path: read_whole(read, path, one) for path, one in declared_weights(heads).items()}
@@ -124,8 +144,8 @@ def _read(read: ReadWeight, path: str, layer: nnx.Module) -> np.ndarray:
 
 
 def _write_shards(folder: Path, tensors: Named) -> str:
-    """Writes the weights' files, and returns the name of the widest type that a matrix has."""
-    files, dtypes = dict[str, str](), set[Any]()
+    """Writes the weights' files, and returns the name of the type that most numbers have."""
+    files, dtypes = dict[str, str](), collections.Counter[str]()
     for number, shard in enumerate(_shards(tensors), 1):
         name = f"model-{number:05}.safetensors"
         try:
@@ -134,12 +154,13 @@ def _write_shards(folder: Path, tensors: Named) -> str:
             raise OSError(str(error)) from error
         (folder / name).chmod((folder.parent.stat().st_mode & 0o666) | 0o600)  # It is 0o600 so far.
         files |= dict.fromkeys(shard, name)
-        dtypes |= {one.dtype for one in shard.values() if one.ndim == 2 and min(one.shape) > 64}
+        for tensor in shard.values():
+            dtypes[str(tensor.dtype)] += tensor.size
     if number == 1:
         (folder / name).rename(folder / hub.SINGLE_FILE)
     else:
         _write_json(folder / hub.INDEX_FILE, {"metadata": {}, "weight_map": files})
-    return str(dtypes.pop()) if len(dtypes) == 1 else "float32"
+    return dtypes.most_common(1)[0][0]
 
 
 def _shards(tensors: Named) -> Iterator[dict[str, np.ndarray]]:
@@ -157,6 +178,8 @@ def _write_beside_model(folder: Path, source: Checkpoint, raw: dict[str, Any]) -
     _write_json(folder / "generation_config.json", ids | dict(source.generation_config.fields))
     if isinstance(tokenizer := source.open_tokenizer(), HubTokenizer | SentencePieceTokenizer):
         tokenizer.save(folder)
+    else:
+        logger.info("Note: the export has no tokenizer; --tokenizer (tokenizer) adds one")
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

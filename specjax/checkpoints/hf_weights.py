@@ -34,6 +34,10 @@ class _Tensor:
     dtype: str
     offset: int  # Of its first byte in the file.
 
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in _FLOATS
+
     def __getitem__(self, index: Any) -> np.ndarray:
         if self.dtype not in _TYPES:
             raise InputError(f"{self.key} in {self.file} is {self.dtype}, which is not supported")
@@ -62,7 +66,7 @@ def _tensors_in(file: Path) -> list[_Tensor]:
 
 def _equal(first: _Tensor, second: _Tensor) -> bool:
     """Compares two tensors, a few thousand rows at a time."""
-    if first.shape != second.shape or not {first.dtype, second.dtype} <= _FLOATS.keys():
+    if first.shape != second.shape or not (first.is_float and second.is_float):
         return False
     pieces = [(slice(at, at + 4096),) for rows in first.shape[:1] for at in range(0, rows, 4096)]
     return all(np.array_equal(first[rows], second[rows]) for rows in pieces)
@@ -148,7 +152,7 @@ class SafetensorsWeights:
 
     def _check_tensor(self, name: str, shape: tuple[int, ...]) -> None:
         tensor = self._tensors[name]
-        if tensor.shape != shape or tensor.dtype not in _FLOATS:
+        if tensor.shape != shape or not tensor.is_float:
             raise InputError(
                 f"{tensor.key} in {tensor.file} is {tensor.dtype} of shape {tensor.shape}, "
                 f"but config.json calls for floats of shape {shape}"

@@ -83,6 +83,8 @@ def _open(
         path: require_array(tensors, names[path], name, weight.get_value().shape)
         for path, weight in declared.items()
     }
+    for held in (tensors[one] for one in names.values() if not tensors[one].is_float):
+        raise InputError(f"{held.key} in {held.file} is {held.dtype}, and must hold floats")
     for unused in sorted(tensors.keys() - names.values()):
         if not (layout.ignored_tensors and re.search(layout.ignored_tensors, unused)):
             raise InputError(

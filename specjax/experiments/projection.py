@@ -30,7 +30,8 @@ def projecting(config: ConfigDict, opened: Open) -> Callable[[Json], Json]:
         is_plain_chain = method == type(method)(method.source) and method.kind == "model"
         if not is_plain_chain or method.source in NGRAM_ORDERS:
             return []
-        if isinstance(draft := opened(method.source).config, HeadsConfig):
+        draft = opened(method.source).config
+        if isinstance(draft, HeadsConfig) or draft.mask_token is not None:
             return []
         draft = dataclasses.replace(draft, layers=layers or draft.layers)
         pair = [opened(study.target).config, draft]

@@ -134,19 +134,7 @@ class DraftConfig(DraftSpec, DraftOptions):
         else:
             assert model is not None
             vocabulary = self._vocabulary(target, tokenizer, model, model_tokenizer)
-            mask_token, model = (
-                _mask_token(model),
-                self._trimmed(model, model_tokenizer or tokenizer),
-            )
-            sits_out = self.copies_first or self.auto
-            behind = CATCH_UP_SLOTS if sits_out else 4 * self.intersect_tokenizers
-            slots = max(behind, self._depth + 1 if self.tree else 2)
-            predictor = drafters.ModelPredictor(model, vocabulary, slots)
-            if mask_token is not None:  # Its one pass also reads all that the last round emitted.
-                slots = max(behind, self._depth + 1)
-                predictor = drafters.PardPredictor(
-                    model, vocabulary, slots, mask_token, self._depth
-                )
+            predictor = self._model_predictor(model, vocabulary, model_tokenizer or tokenizer)
             drafter = self._chain_or_tree(predictor)
         if not self.copies_first:
             return drafter
@@ -163,9 +151,11 @@ class DraftConfig(DraftSpec, DraftOptions):
             return None
         if not isinstance(model, Heads):
             return None if _mask_token(model) is None else defaults.PARD_K
-        usual = (self.auto and self._auto_depth(target)) or self._depth
-        is_block = import_method(model.config.method).drafts_a_block
-        return min(greatest_depth(model.config) or 0, MAX_K if is_block else usual)
+        if (most := greatest_depth(model.config)) is None:
+            return None
+        if import_method(model.config.method).drafts_a_block:
+            return min(most, MAX_K)
+        return min(most, (self.auto and self._auto_depth(target)) or self._depth)
 
     def _auto_depth(self, target: Model) -> int | None:
         """The longest chain under `auto`. Other methods keep their own default depth."""
@@ -214,6 +204,17 @@ class DraftConfig(DraftSpec, DraftOptions):
             return kind(predictor, self.tree, self._depth, self.confidence)
         shape = drafters.best_tree(self.tree_rates or defaults.TREE_RATES, self.tree, self._depth)
         return drafters.FixedTreeDrafter(predictor, shape)
+
+    def _model_predictor(
+        self, model: Model, vocabulary: Vocabulary, tokenizer: Tokenizer | None
+    ) -> drafters.ModelPredictor:
+        trimmed, sits_out = self._trimmed(model, tokenizer), self.copies_first or self.auto
+        behind = CATCH_UP_SLOTS if sits_out else 4 * self.intersect_tokenizers
+        if (mask_token := _mask_token(model)) is None:
+            slots = max(behind, self._depth + 1 if self.tree else 2)
+            return drafters.ModelPredictor(trimmed, vocabulary, slots)
+        slots = max(behind, self._depth + 1)  # Its one pass also reads all that a round emitted.
+        return drafters.PardPredictor(trimmed, vocabulary, slots, mask_token, self._depth)
 
     def _from_heads(self, target: Model, heads: Heads) -> Drafter:
         if self.draft_vocab or self.intersect_tokenizers:

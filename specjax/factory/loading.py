@@ -137,7 +137,7 @@ class ModelLoader:
             require_same_tokenizer(self.target, draft)
         if config.k != 0 and name not in self._index:
             self._index[name] = len(self._checkpoints)
-            self._checkpoints.append(draft)
+            self._checkpoints.append(draft if self._abstract else draft.settled())
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:

@@ -66,6 +66,9 @@ def read_shared(
 def write_shared(config: LlamaConfig, model_type: str, name: str) -> dict[str, Any]:
     """Inverts `read_shared` and `with_window`, for the architecture `name` + ForCausalLM."""
     c = config.canonical()
+    longest, scaling = c.context_length, c.rope_scaling
+    if scaling and scaling.kind == "longrope" and longest == scaling.original_context:
+        longest = max(longest, round(scaling.factor * longest))  # Others can go on past ours.
     raw = written_rope(c.rope_theta, c.rope_scaling) | {
         "model_type": model_type,
         "architectures": [f"{name}ForCausalLM"],
@@ -76,7 +79,7 @@ def write_shared(config: LlamaConfig, model_type: str, name: str) -> dict[str, A
         "num_attention_heads": c.heads,
         "num_key_value_heads": c.kv_heads,
         "head_dim": c.head_size,
-        "max_position_embeddings": c.context_length,
+        "max_position_embeddings": longest,
         "tie_word_embeddings": c.tied,
         "hidden_act": activation_name(c.activation),
         "rms_norm_eps": c.norm_epsilon,

@@ -52,8 +52,10 @@ def written_rope(theta: float, scaling: RopeScaling | None) -> dict[str, Any]:
     own: dict[str, dict[str, Any]] = {
         "llama3": {"low_freq_factor": low, "high_freq_factor": high},
         "yarn": {"beta_slow": low, "beta_fast": high, "truncate": scaling.whole_bounds},
-        # The context ends where the long factors would begin.
-        "longrope": {f"{one}_factor": list(scaling.divisors) for one in ("short", "long")},
+        "longrope": {
+            "short_factor": list(scaling.divisors),
+            "long_factor": list(scaling.long_divisors),
+        },
     }
     rope = {"rope_type": scaling.kind, "factor": scaling.factor, **own.get(scaling.kind, {})}
     rope |= {} if scaling.kind == "linear" else {_ORIGINAL: scaling.original_context}
@@ -74,15 +76,15 @@ def _yarn(rope: HFConfig, factor: float, original: int) -> RopeScaling:
 
 
 def _longrope(rope: HFConfig, factor: float, original: int) -> RopeScaling:
-    divisors = [
-        HFConfig(short_factor=one).number("short_factor")
-        for one in rope.typed("short_factor", list[float]())
-    ]
+    def divisors(name: str) -> tuple[float, ...]:
+        return tuple(HFConfig({name: one}).number(name) for one in rope.typed(name, list[float]()))
+
     usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
     return RopeScaling(
         "longrope",
         factor,
         original_context=original,
         amplitude=rope.number("attention_factor", usual),
-        divisors=tuple(divisors),
+        divisors=divisors("short_factor"),
+        long_divisors=divisors("long_factor"),
     )

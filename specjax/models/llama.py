@@ -111,7 +111,8 @@ class LlamaConfig(Config):
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         if scaling := fields.get("rope_scaling"):
-            scaling = RopeScaling(**scaling | {"divisors": tuple(scaling.get("divisors", ()))})
+            lists = {name: tuple(scaling.get(name, ())) for name in ("divisors", "long_divisors")}
+            scaling = RopeScaling(**scaling | lists)
         return super().from_json({**fields, "rope_scaling": scaling})
 
 

@@ -27,6 +27,8 @@ class RopeScaling:
         amplitude: Multiplies the cosines and sines.
         whole_bounds: For "yarn", whether the interpolation starts and ends at whole indices.
         divisors: For "longrope", one for each frequency. It is `short_factor` in transformers.
+        long_divisors: Its `long_factor`, for positions past `original_context`. Decoding never goes
+            there, so they are kept only for an export.
     """
 
     kind: Literal["linear", "llama3", "yarn", "longrope"]
@@ -37,6 +39,7 @@ class RopeScaling:
     amplitude: float = 1.0
     whole_bounds: bool = True
     divisors: tuple[float, ...] = ()
+    long_divisors: tuple[float, ...] = ()
 
 
 def rope_frequencies(head_size: int, theta: float, scaling: RopeScaling | None) -> np.ndarray:

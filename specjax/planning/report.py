@@ -135,7 +135,7 @@ def plan(
     if heads := [c.name for c in checkpoints if isinstance(c.config, HeadsConfig)]:
         raise InputError(
             f"plan estimates whole models, and {heads[0]} holds trained heads; to "
-            " see whether they fit, use the experiment runner's --plan"
+            "see whether they fit, use the experiment runner's --plan"
         )
     configs = [c.config for c in checkpoints]
     if len(configs) > 1 and configs[1].mask_token is not None:

@@ -38,6 +38,8 @@ def initial_checkpoint(
     if recipe.trains_heads and draft is None:
         config = _new_heads(recipe, target, method_options or {})
         return target.with_weights(config, RandomWeights(seed))
+    if recipe.trains_heads and draft is not None and vars(draft.config).get("decoder"):
+        return _published_start(recipe, target, draft, method_options or {})
     if method_options:
         raise InputError("method_options are only for new heads; leave them out")
     if recipe.trains_heads and draft is not None:
@@ -101,6 +103,20 @@ def with_layers(
         return cut(config), read_chosen
 
     return dataclasses.replace(checkpoint, config=cut(checkpoint.config), open_weights=open_weights)
+
+
+def _published_start(
+    recipe: Recipe, target: Checkpoint, draft: Checkpoint, options: Mapping[str, OptionValue]
+) -> Checkpoint:
+    """A published drafter's weights depend on neither its depth nor the anchors of training."""
+    _require_same_heads(dataclasses.replace(recipe, k=0), target, draft)
+    if options.keys() - {"anchor_stride"}:
+        raise InputError(f"{draft.name} has its own method_options, all but anchor_stride")
+    config, read = draft.open_weights()
+    merged = tuple({**dict(config.options), **options}.items())
+    config = dataclasses.replace(config, depth=int(recipe.k or config.depth), options=merged)
+    config.build(jnp.float32)  # This refuses a bad option.
+    return draft.with_weights(config, read)
 
 
 def _require_same_heads(recipe: Recipe, target: Checkpoint, draft: Checkpoint) -> None:

@@ -26,7 +26,7 @@ from specjax.factory import ModelLoader
 from specjax.factory.draft_config import DraftConfig
 from specjax.factory.draft_spec import draft_name
 from specjax.models import Partitioning, Transformer
-from specjax.models.heads import HeadsConfig, OptionValue
+from specjax.models.heads import OptionValue
 from specjax.models.layers import declared_weights
 from specjax.options.fields import OptionSet
 from specjax.options.loading import ModelOptions
@@ -222,13 +222,7 @@ def _with_estimate(done: Trained, start: Checkpoint, target: Checkpoint) -> Trai
 def _open_start(draft: Location | Checkpoint, target: Checkpoint) -> Checkpoint:
     if (method := DraftConfig(draft_name(draft))).kind != "model" or method.copies_first:
         raise InputError(f"the draft {method.draft!r} is a method; training starts from a model")
-    opened = open_draft(draft, target)
-    # Only its weights show the whole config of a published drafter.
-    return (
-        opened.with_weights(*opened.open_weights())
-        if isinstance(opened.config, HeadsConfig)
-        else opened
-    )
+    return open_draft(draft, target).settled()
 
 
 def _warn_if_wasted(done: Trained, recipe: Recipe) -> None:

@@ -19,7 +19,7 @@ from specjax.families.family import random_shapes
 from specjax.system.locations import as_path
 from specjax.training import Recipe
 from specjax.training.starts import initial_checkpoint, with_layers
-from tests.toys import chain_logits, same_weights
+from tests.toys import T5X, chain_logits, same_weights, sentencepiece_model
 
 TARGET = "random:qwen3-tiny"
 DSPARK = {"markov_rank": 4, "confidence_inputs": 68, "sample_from_anchor": True}
@@ -109,6 +109,18 @@ def test_a_block_is_drafted_whole_by_default_and_no_further(exported):
         ("dflash", {"num_target_layers": 36}, "another target, whose number of layers is 36"),
         ("dflash", {"architectures": ["DFlash2DraftModel"]}, "DFlash 2"),
         ("dflash", {"dflash_config": {}}, "mask_token_id is missing"),
+        (
+            "dflash",
+            {"drop": ["layers.0.self_attn.q_norm.weight", "layers.1.self_attn.q_norm.weight"]},
+            "lacks.*q_norm",
+        ),
+        ("dflash", {"tensors": {"norm.weight": np.ones(64, np.int32)}}, "must hold floats"),
+        ("dflash", {"swa_window_size": 4}, "swa_window_size"),
+        (
+            "dspark",
+            {"drop": [f"confidence_head.proj.{one}" for one in ("weight", "bias")]},
+            "lacks",
+        ),
         ("dflash", {"block_size": 1}, "drafts nothing"),
         ("dflash", {"model_type": "gemma4"}, "Llama's or Qwen3's"),
         ("dspark", {"markov_head_type": "rnn"}, "markov_head_type"),
@@ -119,6 +131,34 @@ def test_a_drafter_that_would_draft_wrongly_is_refused(exported, tmp_path, kind,
         open_draft(
             edited(exported / kind, tmp_path, **changes), open_checkpoint(TARGET)
         ).open_weights()
+
+
+@pytest.mark.parametrize("key", [{"shift_label": True}, {"projector_type": "dspark"}])
+def test_every_spelling_of_drafting_from_the_anchor_is_read(exported, tmp_path, key):
+    inner = {"mask_token_id": 1, "target_layer_ids": [-1, 0, 0]} | key
+    folder = edited(exported / "dflash", tmp_path, dflash_config=inner)
+    assert open_draft(folder, open_checkpoint(TARGET)).config.depth == 4
+
+
+@pytest.mark.long
+def test_a_drafter_may_be_narrower_than_its_target(exported, tmp_path):
+    raw = json.loads((exported / "eagle3/config.json").read_text())
+    held = safetensors.numpy.load_file(exported / "eagle3/model.safetensors")
+    widths = {"fc": (32, 192), "embed_tokens": (264, 32), "lm_head": (100, 32), "q_proj": (128, 64)}
+    widths |= dict.fromkeys(("k_proj", "v_proj"), (64, 64)) | {"o_proj": (32, 128)}
+    widths |= dict.fromkeys(("gate_proj", "up_proj"), (128, 32)) | {"down_proj": (32, 128)}
+    cut = {
+        name: np.resize(one, widths.get(name.split(".")[-2], 32))
+        for name, one in held.items()
+        if "." in name
+    }
+    layer = raw["transformer_layer_config"] | {"hidden_size": 32}
+    folder = edited(exported / "eagle3", tmp_path, tensors=cut, transformer_layer_config=layer)
+    engine = specjax.load(TARGET, folder, k=2, dtype="float32")
+    done, plain = (
+        one.generate("Hi", max_new_tokens=6) for one in (engine, engine.replace(drafter=None))
+    )
+    assert (done.tokens, done.drafted > 0) == (plain.tokens, True)
 
 
 def test_a_drafter_is_no_target_and_has_none_with_an_encoder(exported):
@@ -155,6 +195,7 @@ def test_a_published_drafter_is_fine_tuned_and_exported_again(exported, tmp_path
     specjax.train(
         *(TARGET, list("abcdef"), tmp_path / "tuned"),
         **{"method": "eagle3", "draft": exported / "eagle3", "steps": 2, "settings": settings},
+        **{"k": 2, "method_options": {"anchor_stride": 2}},
     )
     status, printed, _ = run("export", tmp_path / "tuned", "--output", tmp_path / "again")
     assert (status, printed) == (0, f"Wrote {tmp_path / 'again'}\n")
@@ -163,7 +204,8 @@ def test_a_published_drafter_is_fine_tuned_and_exported_again(exported, tmp_path
         for one in (exported / "eagle3", tmp_path / "again")
     )
     assert before.keys() == after.keys()
-    assert (before["d2t"] == after["d2t"]).all()
+    for frozen in ("d2t", "embed_tokens.weight", "lm_head.weight"):
+        assert (before[frozen] == after[frozen]).all()
     assert 0 < np.abs(before["fc.weight"] - after["fc.weight"]).max() < 0.02
     with pytest.raises(InputError, match="other weights"):
         specjax.export(tmp_path / "tuned", tmp_path / "wrong", target=f"{TARGET}:1")
@@ -180,6 +222,16 @@ def test_an_exported_model_is_read_back_whole(tmp_path, monkeypatch, shape):
     )
     assert (tmp_path / "model.safetensors.index.json").exists()
     assert same_weights(load_model(again, "float32"), load_model(source, "float32"))
+
+
+def test_a_published_drafter_is_converted_and_a_model_gains_a_tokenizer(exported, tmp_path, run):
+    assert (
+        run("export", exported / "dflash", "--output", tmp_path / "a", "--target", TARGET)[0] == 0
+    )
+    assert (tmp_path / "a/config.json").read_text() == (exported / "dflash/config.json").read_text()
+    pieces = sentencepiece_model(tmp_path, vocab_size=6)
+    assert run("export", T5X / "orbax", "--output", tmp_path / "b", "--tokenizer", pieces)[0] == 0
+    assert (tmp_path / "b/spiece.model").read_bytes() == pieces.read_bytes()
 
 
 def test_what_cannot_be_exported_leaves_nothing(exported, tmp_path):

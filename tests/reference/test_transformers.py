@@ -274,6 +274,18 @@ def test_an_exported_model_gives_our_logits_in_transformers(tmp_path, option):
     assert_same_logits(engine.target, [prompt], [generate(reference, prompt, 20)])
 
 
+def test_an_exported_phi3_keeps_the_long_context_that_specjax_does_not_run(tmp_path):
+    family, fields = OPTIONS["phi3"]
+    save_tiny(tmp_path / "first", family, fields | {"original_max_position_embeddings": 32})
+    specjax.export(tmp_path / "first", tmp_path / "exported")
+    first, again = (load_reference(tmp_path / name) for name in ("first", "exported"))
+    assert again.config.max_position_embeddings == first.config.max_position_embeddings
+    prompt = list(range(3, 63))
+    np.testing.assert_allclose(
+        generate(again, prompt, 2)[1], generate(first, prompt, 2)[1], atol=1e-4
+    )
+
+
 @pytest.mark.parametrize("name", ["google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_so_does_a_distilled_one_with_its_tokenizer(tmp_path, name):
     settings = specjax.Settings(max_new_tokens=4)

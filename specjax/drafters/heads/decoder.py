@@ -6,7 +6,7 @@ LM head on part of the vocabulary can also propose the tokens of its prompt.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,6 @@ from jax.typing import DTypeLike
 from specjax.core import Tokens
 from specjax.drafters.heads.borrowed import Borrowed
 from specjax.drafters.trimmed import PromptHead
-from specjax.errors import InputError
 from specjax.models import Config, LlamaConfig
 from specjax.models.cache import KVCache
 from specjax.models.heads import Heads, HeadsConfig, equalising_scale
@@ -25,6 +24,7 @@ from specjax.models.layers import Embedding, Linear, Norm, abstract_param
 from specjax.models.transformer import look_up
 from specjax.options.fields import SWITCH, check_whole, one_of
 
+Table = TypeVar("Table")
 TAP_NORMS = one_of("scale", "none", "joint", "each")
 
 
@@ -83,11 +83,6 @@ class DecoderHeads(Heads):
         SWITCH.checked("own_embedding", own_embedding)
         SWITCH.checked("own_head", own_head)
         target, width, count = config.target, decoder.width, len(config.hidden_layers)
-        if width != target.width and not (own_embedding and own_head):
-            raise InputError(
-                f"the draft was made for another target: its width is {width}, and that of "
-                f"{config.target_name} is {target.width}"
-            )
         self.decoder, taps = decoder, count * target.width
         norm = functools.partial(Norm, epsilon=decoder.norm_epsilon)
         scale = abstract_param(jnp.float32, 1.0, 0.1, features=taps)
@@ -120,7 +115,8 @@ class DecoderHeads(Heads):
         owner: Any = target.shell if self.embedding is None else self
         table = target.shell.table if self.embedding is None else self.embedding
         tokens = Tokens(ids, jnp.full(len(ids), ids.shape[1]))
-        return jnp.where(real[..., None], look_up(table, tokens, owner.partitioning), 0)
+        found = look_up(self._frozen(table), tokens, owner.partitioning)
+        return jnp.where(real[..., None], found, 0)
 
     def empty_cache(self, batch: int, slots: int) -> KVCache:
         layers = tuple(block.attention.empty_cache(batch, slots) for block in self.blocks)
@@ -138,8 +134,12 @@ class DecoderHeads(Heads):
 
     def columns(self, target: Borrowed, x: jax.Array, prompt: PromptHead | None) -> jax.Array:
         """Applies the LM head to a normalised `x` [B, N, width]. See `TrimmedHead.columns`."""
-        logits = target.head.columns(x, prompt) if self.head is None else self.head(x)
+        logits = target.head.columns(x, prompt) if self.head is None else self._frozen(self.head)(x)
         return self.partitioning.constrain(logits, "batch")
+
+    def _frozen(self, table: Table) -> Table:
+        """A published drafter's tables are not trained: its makers may put the target's back."""
+        return table if self.config.decoder is None else jax.lax.stop_gradient(table)
 
     def initial_weights(
         self, hidden: Sequence[np.ndarray], encoded: np.ndarray | None

@@ -35,6 +35,7 @@ from specjax.drafters.heads.predictor import HeadsPredictor, committed
 from specjax.drafters.predictor import depths_of
 from specjax.drafters.stepping import at_root
 from specjax.drafters.trimmed import PromptHead
+from specjax.errors import InputError
 from specjax.families.qwen3 import Qwen3Config
 from specjax.kernels.attention import soft_cap
 from specjax.kernels.masks import AttentionMask
@@ -45,7 +46,9 @@ from specjax.models.heads import HeadsConfig, equalising_scale
 from specjax.models.layers import Embedding, Linear, Norm
 from specjax.models.projection import add_to_residual
 from specjax.models.transformer import look_up
-from specjax.options.fields import SWITCH, check_whole
+from specjax.options.fields import SWITCH, check_whole, number, optional
+
+_POSITIVE = number(1e-30, 1e30)
 
 
 class DFlash(DecoderHeads):
@@ -95,6 +98,10 @@ class DFlash(DecoderHeads):
         last = target.vocab_size - 1
         mask_token = last if mask_token is None else mask_token
         self.mask_token = check_whole("mask_token", mask_token, 0, last)
+        optional(SWITCH).checked("causal", causal)
+        for name, factor in (("embedding_scale", embedding_scale), ("logit_scale", logit_scale)):
+            _POSITIVE.checked(name, factor)
+        optional(_POSITIVE).checked("logit_cap", logit_cap)
         self.causal, self.embedding_scale = causal, embedding_scale
         self.logit_scale, self.logit_cap = logit_scale, logit_cap
 
@@ -103,6 +110,8 @@ class DFlash(DecoderHeads):
 
         self.hidden_norm = norm()
         rank = check_whole("markov_rank", markov_rank, 0, 2**14)
+        if confidence_inputs not in (0, c.width, c.width + rank):
+            raise InputError("confidence_inputs must be 0, the width, or that plus markov_rank")
         self.markov_embedding = nnx.data(
             Embedding(dtype, vocab=target.vocab_size, rank=rank) if rank else None
         )

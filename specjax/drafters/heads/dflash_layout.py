@@ -23,24 +23,27 @@ def _read_config(content: Mapping[str, Any], target: Config) -> dict[str, Any] |
     if "dflash2" in kind:
         raise InputError("DFlash 2's convolutions and selector are not supported; DFlash is")
     raw.require(markov_head_type="vanilla")
-    decoder, is_nested = layouts.read_decoder(raw), "speculators_model_type" in raw
+    decoder = layouts.read_decoder(raw, has_head_norms=True)
     fields = layouts.read_fields(raw, target, decoder)
-    size = raw.size("block_size", 8 if is_nested else 16)
-    from_anchor = raw.typed("sample_from_anchor", "dspark" in kind)
-    if not 2 - from_anchor <= size <= (decoder.window or size):
-        raise InputError(f"block_size {size} drafts nothing, or is wider than the sliding window")
+    raw.require(use_swa=bool(decoder.window), swa_window_size=decoder.window)
+    size = raw.size("block_size", 8 if "speculators_model_type" in raw else 16)
+    is_dspark = "dspark" in kind or raw.get("projector_type") == "dspark"
+    from_anchor = raw.typed("sample_from_anchor", raw.typed("shift_label", is_dspark))
+    if (depth := size if from_anchor else size - 1) < 1:
+        raise InputError(f"a block_size of {size} drafts nothing")
+    if decoder.window and decoder.window < size:
+        raise InputError(f"a block_size of {size} is wider than the sliding window")
     if raw.get("mask_token_id") is None:
         raise InputError("mask_token_id is missing")
-    causal = next(
-        (raw[name] for name in ("is_causal", "causal") if raw.get(name) is not None), None
-    )
-    cap = "final_logit_softcapping"
-    options = {
+    rank, cap = raw.typed("markov_rank", 0), "final_logit_softcapping"
+    options = layouts.shared_options(target, decoder) | {
         "tap_norm": "none",
         "mask_token": raw["mask_token_id"],
         "sample_from_anchor": from_anchor,
-        "markov_rank": raw.typed("markov_rank", 0),
-        "causal": False if raw.get("sliding_window_non_causal") else causal and True,
+        "markov_rank": rank,
+        # The tensor's shape says whether it reads the Markov embedding too.
+        "confidence_inputs": decoder.width + rank if raw.get("enable_confidence_head") else 0,
+        "causal": _causality(raw),
         "embedding_scale": raw.number("input_embedding_scale", 1),
         "logit_scale": raw.number("output_multiplier", 1),
         "logit_cap": raw.number(cap) if raw.get(cap) else None,
@@ -50,12 +53,15 @@ def _read_config(content: Mapping[str, Any], target: Config) -> dict[str, Any] |
         or layouts.read_taps(raw, "target_layer_ids", target, 1)
         or _default_taps(target.layers, decoder.layers)
     )
-    depth = size - (not from_anchor)
-    return fields | {
-        "hidden_layers": taps,
-        "depth": depth,
-        "options": tuple(sorted(options.items())),
-    }
+    return fields | {"hidden_layers": taps, "depth": depth, "options": tuple(options.items())}
+
+
+def _causality(raw: HFConfig) -> bool | None:
+    """Returns whether every layer's block is causal, or None if just the windowed ones' are."""
+    if raw.get("sliding_window_non_causal"):
+        return False
+    given = [raw[name] for name in ("is_causal", "causal") if raw.get(name) is not None]
+    return bool(given[0]) if given else None
 
 
 def _default_taps(target_layers: int, layers: int) -> tuple[int, ...]:
@@ -65,13 +71,14 @@ def _default_taps(target_layers: int, layers: int) -> tuple[int, ...]:
 
 
 def _read_tensors(config: HeadsConfig, tensors: Mapping[str, Any]) -> HeadsConfig:
-    config, options = layouts.read_tensors(config, tensors), dict[str, Any](config.options)
+    config = layouts.read_tensors(config, tensors)
+    options = dict[str, Any](config.options)
     if (head := tensors.get("confidence_head.proj.weight")) is None:
         return config
     assert config.decoder is not None
     width = config.decoder.width  # Any other shape than these two is refused later.
-    inputs = width if head.shape[-1] == width else width + options["markov_rank"]
-    return dataclasses.replace(config, options=(("confidence_inputs", inputs), *config.options))
+    options["confidence_inputs"] = width + (options["markov_rank"] if head.shape[-1] > width else 0)
+    return dataclasses.replace(config, options=tuple(options.items()))
 
 
 def _write(heads: Any, weights: Tensors, target: TargetTables) -> tuple[dict[str, Any], Tensors]:

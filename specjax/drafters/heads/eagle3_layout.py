@@ -19,7 +19,10 @@ def _read_config(content: Mapping[str, Any], target: Config) -> dict[str, Any] |
     # The original calls itself a plain Llama.
     if not ("eagle3" in kind or (not is_nested and "draft_vocab_size" in raw and "llama" in kind)):
         return None
-    fields = layouts.read_fields(raw, target, layouts.read_decoder(raw))
+    # SpecForge's layers are Llama's even for a Qwen3, so elsewhere only the tensors can tell.
+    layer = HFConfig(raw.typed("transformer_layer_config", {}))
+    decoder = layouts.read_decoder(raw, has_head_norms=layer.get("model_type") == "qwen3")
+    fields = layouts.read_fields(raw, target, decoder)
     inner, name = HFConfig(raw.typed("eagle_config", {})), "eagle_aux_hidden_state_layer_ids"
     inner.require(use_aux_hidden_state=True)
     taps = (
@@ -30,21 +33,24 @@ def _read_config(content: Mapping[str, Any], target: Config) -> dict[str, Any] |
     if not taps and target.layers < 3:
         raise InputError("this drafter was made for another target, which has more layers")
     joint, each = raw.typed("norm_before_fc", False), raw.typed("fc_norm", False)
-    options = {
+    options = layouts.shared_options(target, decoder) | {
         "tap_norm": "joint" if joint else "each" if each else "none",
         # Where speculators' files omit it, vLLM takes it to be true.
         "norm_before_residual": raw.typed("norm_before_residual", is_nested),
         "norm_output": raw.typed("norm_output", False),
     }
+    if not is_nested and len(fields["vocabulary"]) < target.vocab_size:
+        options["own_head"] = True  # Only speculators trains with the rows of the target's.
     return fields | {
         "hidden_layers": taps or (2, target.layers // 2, target.layers - 3),
         "depth": raw.size("ttt_length", DEPTH),
-        "options": tuple(sorted(options.items())),
+        "options": tuple(options.items()),
     }
 
 
 def _tensor_names(path: str) -> tuple[str, ...]:
-    name = "layers.0." * path.startswith("hidden_norm.") + layouts.tensor_name(path)
+    name = layouts.tensor_name(path)
+    name = f"layers.0.{name}" if path.startswith("hidden_norm.") else name
     return name, name.replace("layers.0.", "midlayer.")
 
 

@@ -74,7 +74,12 @@ def read_fields(raw: HFConfig, target: Config, decoder: LlamaConfig) -> dict[str
     return fields | ({"target_name": named} if named else {})
 
 
-def read_decoder(raw: HFConfig) -> LlamaConfig:
+def shared_options(target: Config, decoder: LlamaConfig) -> dict[str, Any]:
+    """A drafter of another width must have tables of its own. Any other may have."""
+    return dict.fromkeys(("own_embedding", "own_head"), decoder.width != target.width)
+
+
+def read_decoder(raw: HFConfig, has_head_norms: bool) -> LlamaConfig:
     """Reads the layers' shape. speculators nests it, and the other layouts do not."""
     if raw.get("quantization_config"):
         raise InputError("quantised checkpoints are not supported; use the original weights")
@@ -90,7 +95,7 @@ def read_decoder(raw: HFConfig) -> LlamaConfig:
         window = layer.size("sliding_window", NO_WINDOW) if applies else NO_WINDOW
         config = dataclasses.replace(config, window=window, windowed_layers=sliding)
     config = dataclasses.replace(config, tied=False, mask_token=None)
-    return Qwen3Config(**vars(config)) if kind == "qwen3" else config
+    return Qwen3Config(**vars(config)) if has_head_norms else config
 
 
 def read_taps(raw: HFConfig, name: str, target: Config, offset: int) -> tuple[int, ...]:
@@ -115,16 +120,16 @@ def read_tensors(config: HeadsConfig, tensors: Mapping[str, Any]) -> HeadsConfig
         if len(np.unique(vocabulary[(vocabulary >= 0) & (vocabulary < whole)])) < size:
             raise InputError("the tensor d2t does not give distinct tokens of the target")
     assert config.decoder is not None
-    kind = Qwen3Config if any(".q_norm." in name for name in tensors) else LlamaConfig
-    own = {
-        "own_embedding": "embed_tokens.weight" in tensors,
-        "own_head": "lm_head.weight" in tensors,
-    }
+    decoder, options = config.decoder, dict(config.options)
+    if any(".q_norm." in name for name in tensors):
+        decoder = Qwen3Config(**vars(decoder))
+    options["own_embedding"] = options["own_embedding"] or "embed_tokens.weight" in tensors
+    options["own_head"] = options["own_head"] or "lm_head.weight" in tensors
     return dataclasses.replace(
         config,
         vocabulary=tuple(vocabulary.tolist()),
-        decoder=kind(**vars(config.decoder)),
-        options=tuple(sorted((dict(config.options) | own).items())),
+        decoder=decoder,
+        options=tuple(options.items()),
     )
 
 
@@ -164,9 +169,16 @@ def written_vocabulary(config: HeadsConfig, target: TargetTables, tensors: Tenso
     return tensors | head | (maps if len(ids) < whole else {})
 
 
+def _name_of_target(config: HeadsConfig) -> str:
+    """speculators opens the target by this name, and knows nothing of `@REVISION`."""
+    name = config.target_name
+    return os.path.abspath(name) if os.path.isdir(name) else name.partition("@")[0]
+
+
 def about_target(config: HeadsConfig) -> dict[str, Any]:
     """Returns the entries by which a reader can tell that it has been given another target."""
     return {
+        "target_model_name_or_path": _name_of_target(config),
         "num_target_layers": config.target.layers,
         "target_final_norm_checksum": config.target_checksum,
     }
@@ -176,8 +188,7 @@ def speculators_config(
     config: HeadsConfig, algorithm: str, decoder: LlamaConfig, target: TargetTables
 ) -> dict[str, Any]:
     """Returns the entries that every config of the speculators library has."""
-    name = config.target_name  # That library opens it, and knows nothing of `@REVISION`.
-    name = os.path.abspath(name) if os.path.isdir(name) else name.partition("@")[0]
+    name = _name_of_target(config)
     return about_target(config) | {
         "speculators_model_type": algorithm,
         "speculators_config": {
