@@ -22,21 +22,22 @@ class BlockTreeDrafter(DynamicTreeDrafter):
 
     def propose(self, state: Any, turn: Turn) -> tuple[Draft, Any]:
         """Returns a tree with `tokens` [B, size] and no `probs`, and the predictor's state."""
+        first = cast(jax.Array, np.int32(0))  # A static index.
         root = jnp.repeat(turn.history.tokens.last[:, None], self.depth, axis=1)
         logits, state, cache = self.predictor.extend(
-            state, turn, Tokens(root, turn.running * self.depth), cast(jax.Array, np.int32(0))
+            state, turn, Tokens(root, turn.running * self.depth), first
         )
 
-        def best_tokens(level: jax.Array, logits: jax.Array) -> tuple[jax.Array, ...]:
+        def best_tokens(keys: jax.Array, logits: jax.Array) -> tuple[jax.Array, ...]:
             logits = penalise(logits[:, None], turn.sampling, turn.history)
-            estimates = acceptance_log_probs(turn, level, logits)[:, 0]
+            estimates = acceptance_log_probs(turn.replace(keys=keys[:, None]), first, logits)[:, 0]
             log_prob, token = rows.largest(estimates, self.size)
             q = jnp.zeros(token.shape)
             if turn.sampling.details:
                 q = rows.take(soft_distribution(logits, turn.sampling)[:, 0], token)
             return log_prob, token, q
 
-        log_probs, tokens, qs = jax.vmap(best_tokens, (0, 1))(jnp.arange(self.depth), logits)
+        log_probs, tokens, qs = jax.vmap(best_tokens, 1)(turn.keys[:, : self.depth], logits)
         value, levels = jnp.where(turn.running[:, None], 0.0, -jnp.inf), []
         for level in range(self.depth):
             sums = value[:, :, None] + log_probs[level][:, None]

@@ -7,10 +7,12 @@ from jax.sharding import Mesh
 
 from specjax.checkpoints import open_checkpoint
 from specjax.engine import Engine
+from specjax.experiments.shapes import open_shape
 from specjax.factory import ModelLoader
 from specjax.factory.draft_config import DraftConfig
 from specjax.kernels.backend import Backend
 from specjax.models import Config
+from specjax.models.heads import HeadsConfig
 from specjax.options.loading import ModelOptions
 
 
@@ -32,3 +34,12 @@ def outline_engine(
     if isinstance(kernel, Backend):
         loader.backend = kernel
     return loader.engine(method)
+
+
+def modern_pair(name: str) -> list:
+    """Qwen3-8B cut to two layers, and the shape of one of its published drafters."""
+    whole = open_checkpoint("random:qwen3-8b")
+    target, draft = whole.config.with_layers([0, 1]), open_shape(name, whole).config
+    if isinstance(draft, HeadsConfig):
+        return [target, dataclasses.replace(draft, target=target, hidden_layers=(0, 1))]
+    return [target, draft.with_layers([0])]

@@ -17,7 +17,7 @@ from specjax.factory.meshes import make_mesh
 from specjax.models import SHAPES
 from specjax.planning.hardware import Topology
 from specjax.planning.launches import compile_round
-from tests.planning.outlines import outline_engine
+from tests.planning.outlines import modern_pair, outline_engine
 
 pytestmark = pytest.mark.cuda_compiler
 T5, LLAMA = ("t5-xxl", "t5-small"), ("llama-8b", "llama-1b")
@@ -205,11 +205,11 @@ def test_the_runner_compiles_a_training_and_its_study_for_a_gpu():
     assert [(line["Fits"], round(line["Of"])) for line in check_fit(config)] == [(True, 82)] * 2
 
 
-@pytest.mark.full_size
-def test_qwen3_and_its_published_drafters_fit_one_card():
-    from configs.modern import get_config
-    from specjax.experiments.fit import check_fit
-
-    config = get_config("gpu")
-    config.only = "gsm8k"
-    assert [line["Fits"] for line in check_fit(config)] == [True]
+@pytest.mark.parametrize(
+    ("name", "tree"), [("z-lab/Qwen3-8B-DFlash-b16", 16), ("deepseek-ai/eagle3_qwen3_8b_ttt7", 0)]
+)
+def test_a_round_with_a_published_drafter_waits_for_the_host_once(name, tree):
+    mesh = make_mesh("model=1", Topology.parse("h100").devices())
+    runner = outline_engine(modern_pair(name), draft_config_for("draft", 3, tree=tree), mesh).runner
+    loop = runner.lower_run(runner.described_state(Shape(1, 512, 128)), GREEDY)
+    assert compile_round(loop)[1].host_waits == 1

@@ -11,12 +11,13 @@ from jax.sharding import Mesh
 from specjax.checkpoints.loading import declare_model
 from specjax.core.sampling import Stages
 from specjax.engine.packing import Shape, pack
+from specjax.experiments.shapes import HEADS, PARD
 from specjax.factory.loading import draft_config_for
 from specjax.factory.meshes import make_mesh
 from specjax.kernels.backend import Backend
 from specjax.models import SHAPES, Partitioning
 from specjax.models.blocks import Stacked, Unrolled
-from tests.planning.outlines import outline_engine
+from tests.planning.outlines import modern_pair, outline_engine
 
 T5, LLAMA = ("t5-xxl", "t5-small"), ("llama-8b", "llama-1b")
 TOP_P = Stages(sampled=True, top_p=True)
@@ -120,3 +121,13 @@ def test_the_pallas_kernel_lowers_for_a_v4(pair, tree, monkeypatch):
     assert "tpu_custom_call" in start
     assert "tpu_custom_call" in run
     assert not narrow_gathers(run)
+
+
+@thorough
+@pytest.mark.parametrize("name", [*HEADS, *PARD])
+def test_qwen3s_published_drafters_lower_for_a_tpu(name):
+    method = draft_config_for("draft", 3, tree=8 * ("z-lab" in name))
+    backend = Backend("xla", "tpu", on_cpu=False)
+    programs = outline_engine(modern_pair(name), method, one_chip(), kernel=backend).runner
+    run = programs.lower_run(programs.described_state(Shape(1, 512, 512)), TOP_P, "tpu")
+    assert not narrow_gathers(run.as_text())
