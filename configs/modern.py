@@ -1,7 +1,7 @@
 """Today's drafters on GSM8K, HumanEval and MT-Bench: EAGLE-3, DFlash and DSpark.
 
-`gpu` and `tpu` run Qwen3-8B with the drafters of the DSpark paper's Table 1. `cpu` trains the same
-three for SmolLM2-360M and DFlash for T5, and looks for the best method for SmolLM3-3B.
+`gpu` and `tpu` run Qwen3-8B with the drafters of the DSpark paper's Table 1. `cpu` trains EAGLE-3
+and DFlash for SmolLM2-360M and DFlash for T5, and looks for the best method for SmolLM3-3B.
 
 specjax run modern:cpu --workdir DIR
 """
@@ -17,7 +17,6 @@ from specjax.experiments.setups.leviathan import T5
 TASKS = ("gsm8k", "humaneval", "mt_bench")
 NO_THINKING: dict[str, Any] = {"chat_template_kwargs": {"enable_thinking": False}}
 TIMED_ONLY: dict[str, Any] = {"unpredicted": True, "shared_prefill": True}
-DSPARK = {"markov_rank": 64, "sample_from_anchor": True}
 Parts = tuple[dict[str, ConfigDict], dict[str, ConfigDict]]  # Trainings, and studies.
 
 
@@ -47,12 +46,25 @@ def _smollm2() -> Parts:
         "eagle3": training(target, problems, method="eagle3", steps=600, **shared),
         "dflash": training(target, problems, method="dflash", steps=400, **shared),
     }
-    drafts = {
+    trees = {
         "model": draft(SMOL.format("135M"), (3,)),
-        "eagle3": draft("trained/eagle3", (4,)),
+        "eagle3_tree_7": draft("trained/eagle3", (4,), tree=7),
+        "dflash_tree_7": draft("trained/dflash", (5,), tree=7),
     }
-    fields = {"max_new_tokens": 192, **TIMED_ONLY}
-    return trainings, {"gsm8k": study(target, drafts, task("gsm8k", "chat"), timed=40, **fields)}
+    others = {
+        "eagle3": draft("trained/eagle3", (4,)),
+        "eagle3_tree_15": draft("trained/eagle3", (6,), tree=15),
+        "dflash": draft("trained/dflash", (4,)),
+        "dflash_tree_15": draft("trained/dflash", (7,), tree=15),
+    }
+
+    def on(name: str, drafts: dict[str, ConfigDict], timed: int) -> ConfigDict:
+        fields = {"timed": timed, "max_new_tokens": 192, **TIMED_ONLY}
+        return study(target, drafts, task(name, "chat"), **fields)
+
+    # They are trained on arithmetic alone, so the other two tasks show how that carries over.
+    studies = {name: on(name, trees, 10) for name in TASKS}
+    return trainings, studies | {"gsm8k": on("gsm8k", trees | others, 24)}
 
 
 def _smollm3() -> Parts:
@@ -71,6 +83,7 @@ def _smollm3() -> Parts:
 def _t5() -> Parts:
     target, sentences = T5 + "base", task("wmt_ende", "t5", split="train")
     recipe: dict[str, Any] = {"examples": 4064, "max_new_tokens": 64, "steps": 750, "k": 3}
+    recipe["method_options"] = {"markov_rank": 64, "sample_from_anchor": True}  # As in DSpark.
     trainings = {"t5_dflash": training(target, sentences, method="dflash", **recipe)}
     drafts = {
         "model": draft(T5 + "small", (3,)),
