@@ -117,6 +117,7 @@ def training(target: str, task: Part, draft: str = "", **fields: Any) -> ConfigD
         "examples": 0,
         "temperature": 0.0,
         "max_new_tokens": 128,
+        "chat_template_kwargs": "",
         "cached": True,
         "method_options": "",
         **dataclasses.asdict(Recipe()),

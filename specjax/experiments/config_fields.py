@@ -66,6 +66,14 @@ def method_options_of(training: ConfigDict) -> dict[str, Any]:
     return json.loads(str(VARIABLES.checked("method_options", training.method_options or {}) or {}))
 
 
+def training_settings_of(config: ConfigDict, training: ConfigDict) -> Settings:
+    """Returns the settings with which a training's text is decoded."""
+    own = {name: training[name] for name in ("max_new_tokens", "chat_template_kwargs")}
+    return Settings(
+        temperature=training.temperature, seed=config.seed, **read_options(STUDY_FIELDS, own)
+    )
+
+
 def model_options_of(config: ConfigDict) -> ModelOptions:
     """Returns how the config's models are stored and sharded."""
     return MODEL_FIELDS.build(read_options(MODEL_FIELDS, config))

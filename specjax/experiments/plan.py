@@ -20,12 +20,12 @@ from specjax.experiments.config_fields import (
     recipe_of,
     settings_of,
     trained_in,
+    training_settings_of,
 )
 from specjax.factory.factories import verifier_named
 from specjax.options.fields import check_whole
 from specjax.options.loading import MAX_BATCH_SIZE, MAX_K
 from specjax.planning.hardware import Topology
-from specjax.settings import Settings
 
 # A piece of a cell that can be added later: a draft's label and a K, or a label alone. A cell that
 # cannot grow has the one part ().
@@ -98,7 +98,7 @@ def all_cells(config: ConfigDict) -> list[Cell]:
     for name in config.trainings:
         try:
             cells += _trainings_for(config, [f"trained/{name}"])
-            _check_training(config.trainings[name])
+            _check_training(config, config.trainings[name])
         except InputError as error:
             raise InputError(f"training {name!r}: {error}") from error
     for name, study in config.studies.items():
@@ -150,11 +150,11 @@ def _trainings_for(
     return cells
 
 
-def _check_training(training: ConfigDict) -> None:
+def _check_training(config: ConfigDict, training: ConfigDict) -> None:
     recipe_of(training)
     method_options_of(training)
     check_whole("examples", training.examples, 0, 10**9)
-    Settings(temperature=training.temperature, max_new_tokens=training.max_new_tokens)
+    training_settings_of(config, training)
     if training.task.split == "test" and not training.task.name.startswith("file:"):
         raise InputError("nothing may be trained on a test split; set its task's split to train")
 

@@ -15,11 +15,11 @@ from specjax.experiments.config_fields import (
     models_of,
     recipe_of,
     trained_in,
+    training_settings_of,
 )
 from specjax.experiments.tasks import count_cut, load_configured_task, requests_of
 from specjax.experiments.workdir import Json
 from specjax.factory.loading import tokenizer_for
-from specjax.settings import Settings
 from specjax.tasks import Task
 from specjax.training.starts import initial_checkpoint
 
@@ -84,9 +84,7 @@ def run_training(config: ConfigDict, name: str, folder: epath.Path) -> tuple[Jso
     checkpoints = {model: opened(model) for model in (entry.target, entry.draft) if model}
     target = checkpoints[entry.target]
     task = task_of(config, name)
-    settings = Settings(
-        temperature=entry.temperature, max_new_tokens=entry.max_new_tokens, seed=config.seed
-    )
+    settings = training_settings_of(config, entry)
     text = tokenizer_for(target, entry.tokenizer or None)
     done = training.train(
         target,

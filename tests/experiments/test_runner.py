@@ -11,8 +11,8 @@ import pytest
 pytestmark = pytest.mark.thorough
 
 from experiments.run import main
-from specjax import InputError
-from specjax.experiments import config_fields, runner, workdir
+from specjax import InputError, Settings
+from specjax.experiments import builders, config_fields, runner, workdir
 from specjax.experiments.config_fields import ks_of
 from specjax.experiments.plan import Cell, all_cells
 from specjax.experiments.results import Summary
@@ -254,3 +254,10 @@ def test_a_published_drafters_figure_is_shown_only_in_its_own_setting():
     assert tokens_per_round(summary, row) == 3.72
     for other in ({"temperature": 0.0}, {"k": 4}, {"draft": "pard"}):
         assert tokens_per_round(summary, row | other) is None
+
+
+def test_a_training_takes_the_chat_templates_options():
+    config, entry = get("modern", "tiny"), {"chat_template_kwargs": {"enable_thinking": False}}
+    training = builders.training("random:qwen3-tiny", "gsm8k", max_new_tokens=9, **entry)
+    expected = Settings(max_new_tokens=9, seed=0, **entry)
+    assert config_fields.training_settings_of(config, training) == expected
