@@ -110,6 +110,7 @@ def test_a_hub_model_that_has_moved_on_can_be_pinned(config, monkeypatch, has_di
         return dataclasses.replace(open_checkpoint(name), revision=pinned or latest[0])
 
     monkeypatch.setattr(trainings, "open_checkpoint", opened)
+    monkeypatch.setattr(trainings, "open_draft", lambda name, _: opened(name))
     config.only = "plain"
     runner.run(config, "work")
     if not has_digests:

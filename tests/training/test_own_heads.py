@@ -191,4 +191,4 @@ def test_published_heads_are_read_through_their_layout(tmp_path, monkeypatch):
     assert same_weights(drafter.predictor.heads, heads)
     assert opened(model_type="llama") is None
     with pytest.raises(InputError, match=r"DOWN\.WEIGHT .* has the shape"):
-        opened(ratio=2)
+        opened(ratio=2).open_weights()
