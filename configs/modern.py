@@ -73,18 +73,11 @@ def _smollm3() -> Parts:
         "lookup": draft("lookup", (10,)),
         "recycle": draft("recycle", (4,), tree=7, warm_up=2),
         "self": draft("self", (4,)),
-        "eagle3": draft("trained/smollm3_eagle3", (3,), tree=7),
         "other_tokenizer": draft(SMOL.format("360M"), (3,), intersect_tokenizers=True),
     }
-    # Two cores write its text so slowly that the drafter is small, and sees little.
-    recipe: dict[str, Any] = {"examples": 144, "held_out": 16, "max_new_tokens": 192, "steps": 64}
-    recipe |= {"k": 2, "draft_vocab": 2048, "method_options": {"mlp_width": 2048}, "evaluations": 4}
-    target, problems = "HuggingFaceTB/SmolLM3-3B", task("gsm8k", "chat", split="train")
-    heads = training(target, problems, method="eagle3", **recipe, **NO_THINKING)
-    fields = {"timed": 6, "max_new_tokens": 96, **NO_THINKING, **TIMED_ONLY}
-    return {"smollm3_eagle3": heads}, {
-        "smollm3": study(target, drafts, task("gsm8k", "chat"), **fields)
-    }
+    fields = {"timed": 8, "max_new_tokens": 96, **NO_THINKING, **TIMED_ONLY}
+    questions = task("gsm8k", "chat")
+    return {}, {"smollm3": study("HuggingFaceTB/SmolLM3-3B", drafts, questions, **fields)}
 
 
 def _t5() -> Parts:
