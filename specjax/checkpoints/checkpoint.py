@@ -5,6 +5,7 @@ import difflib
 import functools
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from specjax.checkpoints import hub
@@ -71,12 +72,13 @@ class Checkpoint(Generic[ConfigT]):
         )
 
 
-def open_checkpoint(name: Location | Checkpoint) -> Checkpoint:
+def open_checkpoint(name: Location | Checkpoint, located: Path | None = None) -> Checkpoint:
     """Reads a checkpoint's config, without downloading or loading its weights.
 
     Args:
         name: A hub `NAME[@REVISION]`, a folder (Hugging Face, T5X or specjax),
             `random:SHAPE[:SEED]`, or a checkpoint that is already open.
+        located: What `hub.locate` has given for this name, so that the hub is not asked again.
 
     Returns:
         The checkpoint of a model, or of trained heads.
@@ -90,7 +92,7 @@ def open_checkpoint(name: Location | Checkpoint) -> Checkpoint:
     if name.startswith("random:"):
         return _open_random(name)
     if "://" not in name and not (name and os.path.isdir(os.path.expanduser(name))):
-        return _open_hugging_face(name)
+        return _open_hugging_face(name, located)
 
     folder = as_path(name)
     with reading(name):
@@ -157,8 +159,8 @@ def _open_random(name: str) -> Checkpoint[Config]:
     )
 
 
-def _open_hugging_face(name: str) -> Checkpoint[Config]:
-    folder = hub.locate(name, hub.SMALL_FILES)
+def _open_hugging_face(name: str, located: Path | None = None) -> Checkpoint[Config]:
+    folder = located or hub.locate(name, hub.SMALL_FILES)
     raw = HFConfig(hub.read_config(name, folder))
     if is_drafter(raw):
         raise DrafterError(

@@ -64,7 +64,8 @@ def export(
     if is_remote(output):
         raise InputError("export writes to a local folder; copy that to the bucket afterwards")
     path = Path(as_folder(output))
-    source = open_checkpoint(folder) if target is None else open_draft(folder, open_target(target))
+    given = None if target is None else open_target(target)
+    source = open_checkpoint(folder) if given is None else open_draft(folder, given)
     if not is_empty(as_folder(output)):
         raise InputError(f"{path} is not empty; give a new folder")
     is_heads = isinstance(source.config, HeadsConfig)
@@ -75,7 +76,7 @@ def export(
             raise InputError(f"{source.name} holds heads, which use their target's tokenizer")
         named = load_tokenizer(str(tokenizer), source.config.is_encoder_decoder)
         source = dataclasses.replace(source, open_tokenizer=lambda: named)
-    raw, tensors = _of_heads(source, target) if is_heads else _of_model(source)
+    raw, tensors = _of_heads(source, given) if is_heads else _of_model(source)
     with writing(path):
         path.mkdir(parents=True, exist_ok=True)
         # A failure leaves the folder as it was. config.json, which marks a model, arrives last.
@@ -98,7 +99,7 @@ def _of_model(source: Checkpoint[Config]) -> tuple[dict[str, Any], Named]:
     return ids | raw, written_tensors(family, config, read)
 
 
-def _of_heads(source: Checkpoint[HeadsConfig], named: Location | None) -> tuple[dict, Named]:
+def _of_heads(source: Checkpoint[HeadsConfig], given: Checkpoint | None) -> tuple[dict, Named]:
     config, read = source.open_weights()
     layout = import_method(config.method).published
     if layout is None or layout.write is None:
@@ -106,7 +107,7 @@ def _of_heads(source: Checkpoint[HeadsConfig], named: Location | None) -> tuple[
             f"no other engine has a layout for {config.method} heads; eagle3 and dflash have one"
         )
     try:
-        target = open_target(config.target_name if named is None else named)
+        target = given or open_target(config.target_name)
     except InputError as error:
         raise InputError(
             f"cannot open the heads' target, so name it with --target: {error}"

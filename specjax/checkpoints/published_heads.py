@@ -28,14 +28,21 @@ logger = logging.getLogger(__name__)
 
 def open_draft(location: Location | Checkpoint, target: Checkpoint) -> Checkpoint:
     """Like `open_checkpoint`, but also opens a published drafter for `target`."""
-    return open_published_heads(location, target) or open_checkpoint(location)
+    if isinstance(location, Checkpoint):
+        return location
+    name = as_name(location)
+    if name.startswith("random:") or "://" in name:
+        return open_checkpoint(name)
+    folder = hub.locate(name, hub.SMALL_FILES)
+    return open_published_heads(name, folder, target) or open_checkpoint(name, folder)
 
 
-def open_published_heads(location: Location | Checkpoint, target: Checkpoint) -> Checkpoint | None:
+def open_published_heads(name: str, folder: Path, target: Checkpoint) -> Checkpoint | None:
     """Reads the config of published heads. Their weights are downloaded when they are needed.
 
     Args:
-        location: A hub name, or a local folder with `config.json` and safetensors files.
+        name: A hub name, or a local folder with `config.json` and safetensors files.
+        folder: Where its small files are.
         target: The heads' target, whose config and tokenizer they take.
 
     Returns:
@@ -44,12 +51,6 @@ def open_published_heads(location: Location | Checkpoint, target: Checkpoint) ->
     Raises:
         InputError: The heads were made for another target, or cannot be run.
     """
-    if isinstance(location, Checkpoint):
-        return None
-    name = as_name(location)
-    if name.startswith("random:") or "://" in name:
-        return None
-    folder = hub.locate(name, hub.SMALL_FILES)
     if (folder / INDEX).exists() or not (folder / "config.json").exists():
         return None
     raw = hub.read_config(name, folder)
@@ -83,8 +84,9 @@ def _open(
         path: require_array(tensors, names[path], name, weight.get_value().shape)
         for path, weight in declared.items()
     }
-    for held in (tensors[one] for one in names.values() if not tensors[one].is_float):
-        raise InputError(f"{held.key} in {held.file} is {held.dtype}, and must hold floats")
+    for held in map(tensors.__getitem__, names.values()):
+        if not held.is_float:
+            raise InputError(f"{held.key} in {held.file} is {held.dtype}, and must hold floats")
     for unused in sorted(tensors.keys() - names.values()):
         if not (layout.ignored_tensors and re.search(layout.ignored_tensors, unused)):
             raise InputError(

@@ -1,21 +1,22 @@
 """The predictor for a separate draft model, which has a KV cache of its own."""
 
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
 
-from specjax.core import Model, Outcome, Prefill, Tokens, Tree, Turn, row_state, rows
+from specjax.core import Model, Outcome, Prefill, Tokens, Tree, Turn, rows
 from specjax.core.traits import model_traits
+from specjax.drafters.predictor import StateWithCache
 from specjax.drafters.vocabularies import MAX_PIECES, Vocabulary
 
 Owner = TypeVar("Owner")
 CATCH_UP_SLOTS = 12  # A draft model that sat out some rounds reads this many tokens in a pass.
 
 
-class ModelState(struct.PyTreeNode):
+class ModelState(StateWithCache):
     """A draft model's KV cache, and how far it has got in each row's text.
 
     Attributes:
@@ -35,11 +36,6 @@ class ModelState(struct.PyTreeNode):
     cached: jax.Array
     computed: jax.Array
     spare: jax.Array
-
-    def insert(self, one: Self, row: jax.Array) -> Self:
-        """Returns the state with `one`, a batch of one row, in place of the given row."""
-        rest = row_state.put(self.replace(cache=None), one.replace(cache=None), row)
-        return rest.replace(cache=row_state.insert(self.cache, one.cache, row))
 
 
 class ModelPredictor(struct.PyTreeNode):

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
-from specjax.core import Outcome, Prefill, Tokens, Tree, Turn, rows
+from specjax.core import Outcome, Prefill, Tokens, Tree, Turn, row_state, rows
 from specjax.core.traits import traits_of
 
 
@@ -55,6 +55,15 @@ class Predictor(Protocol):
 
     def update(self, state: Any, outcome: Outcome) -> Any:
         """Returns the state for the next round, given the outcome of this one."""
+
+
+class StateWithCache(struct.PyTreeNode):
+    """A base for a predictor's state with a field `cache`. Its other arrays have rows first."""
+
+    def insert(self, one: Self, row: jax.Array) -> Self:
+        """Returns the state with `one`, a batch of one row, in place of the given row."""
+        rest = row_state.put(self.replace(cache=None), one.replace(cache=None), row)
+        return rest.replace(cache=row_state.insert(vars(self)["cache"], vars(one)["cache"], row))
 
 
 @dataclasses.dataclass(frozen=True)

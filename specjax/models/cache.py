@@ -26,6 +26,12 @@ class Placement(struct.PyTreeNode):
     key_positions: jax.Array  # [B, T]
     mask: AttentionMask
 
+    @classmethod
+    def causal(cls, positions: jax.Array, real: jax.Array) -> Self:
+        """Places whole texts, with no KV cache. `real` [B, N] is false at padding."""
+        start = jnp.zeros(len(real), jnp.int32)
+        return cls(start, positions, positions, AttentionMask(real, start, causal=True))
+
     @property
     def ahead(self) -> jax.Array:
         """[B, N, T]: how far each key is after each query."""

@@ -65,8 +65,7 @@ def read(
     if encoded is not None:
         encoder = encoded, AttentionInputs(AttentionMask(text.mask, prompt.length))
     positions = jnp.arange(text.ids.shape[1])[None]
-    mask = AttentionMask(text.mask, jnp.zeros_like(text.length), causal=True)
-    inputs = model.attention_inputs(Placement(mask.length, positions, positions, mask))
+    inputs = model.attention_inputs(Placement.causal(positions, text.mask))
 
     depth = len(model.blocks)
     wanted = [range(depth + 1)[layer] for layer in hidden_layers]

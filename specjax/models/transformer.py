@@ -215,7 +215,8 @@ class Transformer(Network):
 
     def embed(self, tokens: Tokens, positions: jax.Array) -> jax.Array:
         """Returns embeddings [B, N, width]. Padding is zero, so the native matmul can skip it."""
-        return look_up(self.table, tokens, self.partitioning)
+        x = look_up(self.table, tokens.ids, self.partitioning)
+        return jnp.where(tokens.mask[..., None], x, 0)
 
     @property
     def table(self) -> Embedding | Linear:
@@ -233,12 +234,10 @@ class Transformer(Network):
         return KVCache(self.blocks.empty_cache(batch, slots), jnp.zeros(batch, jnp.int32), source)
 
 
-def look_up(table: Embedding | Linear, tokens: Tokens, partitioning: Partitioning) -> jax.Array:
-    """Returns a table's rows [B, N, width] for `tokens`, with zeros at padding."""
-    if tokens.ids.size == 1 and partitioning.splits_weights:
+def look_up(table: Embedding | Linear, ids: jax.Array, partitioning: Partitioning) -> jax.Array:
+    """Returns a table's rows [B, N, width] for `ids` [B, N]."""
+    if ids.size == 1 and partitioning.splits_weights:
         # XLA takes one id for a slice, and would gather the whole table on every device.
-        twice = lax.optimization_barrier(jnp.tile(tokens.ids, 2))
-        x = lax.optimization_barrier(partitioning.constrain(table.rows(twice)))[:, :1]
-    else:
-        x = partitioning.constrain(table.rows(tokens.ids), "batch")
-    return jnp.where(tokens.mask[..., None], x, 0)
+        twice = lax.optimization_barrier(jnp.tile(ids, 2))
+        return lax.optimization_barrier(partitioning.constrain(table.rows(twice)))[:, :1]
+    return partitioning.constrain(table.rows(ids), "batch")

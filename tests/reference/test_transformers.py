@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import specjax
-from scripts.accelerator.peer import transformers_config
 from specjax.checkpoints.chat import Chat
 from specjax.core import Tokens
 from specjax.families import family as registry
@@ -380,7 +379,7 @@ def test_a_generation_config_changes_greedy_output_as_in_transformers(tmp_path, 
 
 def test_the_accelerator_benchmark_times_transformers_on_the_same_shapes():
     for name, kind in [("t5-xxl", "AutoModelForSeq2SeqLM"), ("llama-8b", "AutoModelForCausalLM")]:
-        config = transformers.AutoConfig.for_model(**transformers_config(SHAPES[name]))
+        config = transformers.AutoConfig.for_model(**registry.written_config(SHAPES[name])[1])
         with torch.device("meta"):
             theirs = getattr(transformers, kind).from_config(config)
         # transformers may tie a head that has its own weights; a step reads it all the same.

@@ -182,7 +182,7 @@ def test_published_heads_are_read_through_their_layout(tmp_path, monkeypatch):
 
     def opened(**raw):
         Path("config.json").write_text(json.dumps(raw))
-        return open_published_heads(str(tmp_path), target)
+        return open_published_heads(str(tmp_path), tmp_path, target)
 
     tensors = {path.upper(): np.asarray(one[...]) for path, one in declared_weights(heads).items()}
     safetensors.numpy.save_file(tensors, "model.safetensors")

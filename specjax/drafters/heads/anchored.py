@@ -16,10 +16,10 @@ from specjax.drafters.heads.batch import HeadsBatch
 from specjax.drafters.heads.losses import DraftLogits, LossTotals
 from specjax.drafters.trimmed import PromptHead
 from specjax.kernels.attention import MASKED
-from specjax.kernels.masks import AttentionMask
 from specjax.models import LlamaConfig
 from specjax.models.attention import AttentionInputs
 from specjax.models.cache import Placement
+from specjax.models.llama import NO_WINDOW
 
 KeysValues = Sequence[jax.Array]
 
@@ -71,15 +71,9 @@ def flat(array: jax.Array) -> jax.Array:
     return array.reshape(len(array), -1, *array.shape[3:])
 
 
-def causal_placement(positions: jax.Array, real: jax.Array) -> Placement:
-    """Places a whole text, with no KV cache. For other `positions` [B, N], only RoPE is right."""
-    start = jnp.zeros(len(real), jnp.int32)
-    return Placement(start, positions, positions, AttentionMask(real, start, causal=True))
-
-
 def rotations(decoder: LlamaConfig, positions: jax.Array) -> list[AttentionInputs]:
-    """Returns each layer's RoPE at `positions` [B, N]."""
-    return decoder.attention_inputs(causal_placement(positions, positions >= 0))
+    """Returns each layer's RoPE at `positions` [B, N]. The masks beside it mean nothing."""
+    return decoder.attention_inputs(Placement.causal(positions, positions >= 0))
 
 
 def text_in_view(
@@ -87,7 +81,7 @@ def text_in_view(
 ) -> jax.Array:
     """Returns which of the text [B, A, n, T] the queries at `positions` [B, A, n] attend to."""
     slot = jnp.arange(width)
-    window = decoder.window if decoder.window and decoder.has_window(layer) else 2**30
+    window = decoder.window if decoder.window and decoder.has_window(layer) else NO_WINDOW
     return (slot < anchors[..., None]) & (slot > positions[..., None] - window)
 
 

@@ -114,8 +114,7 @@ class DecoderHeads(Heads):
         """Returns the table's bare rows [B, N, width] for `ids`, and zeros where not `real`."""
         owner: Any = target.shell if self.embedding is None else self
         table = target.shell.table if self.embedding is None else self.embedding
-        tokens = Tokens(ids, jnp.full(len(ids), ids.shape[1]))
-        found = look_up(self._frozen(table), tokens, owner.partitioning)
+        found = look_up(self._frozen(table), ids, owner.partitioning)
         return jnp.where(real[..., None], found, 0)
 
     def empty_cache(self, batch: int, slots: int) -> KVCache:

@@ -9,12 +9,12 @@ Beyond the paper, the layers of an encoder-decoder's drafter also attend to the 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx, struct
+from flax import nnx
 from jax.typing import DTypeLike
 
 from specjax.core import Outcome, Prefill, Tokens, Tree, Turn, row_state, rows
@@ -32,7 +32,7 @@ from specjax.drafters.heads.decoder import DecoderHeads, decoder_for, default_ta
 from specjax.drafters.heads.losses import LossTotals
 from specjax.drafters.heads.method import HeadsMethod
 from specjax.drafters.heads.predictor import HeadsPredictor, committed
-from specjax.drafters.predictor import depths_of
+from specjax.drafters.predictor import StateWithCache, depths_of
 from specjax.drafters.stepping import at_root
 from specjax.drafters.trimmed import PromptHead
 from specjax.errors import InputError
@@ -183,8 +183,7 @@ class DFlash(DecoderHeads):
 
     def _markov(self, ids: jax.Array) -> jax.Array:
         assert self.markov_embedding is not None
-        tokens = Tokens(ids, jnp.full(len(ids), ids.shape[1]))
-        return look_up(self.markov_embedding, tokens, self.partitioning)
+        return look_up(self.markov_embedding, ids, self.partitioning)
 
     def initial_weights(
         self, hidden: Sequence[np.ndarray], encoded: np.ndarray | None
@@ -193,16 +192,12 @@ class DFlash(DecoderHeads):
         return super().initial_weights(hidden, encoded) | source
 
 
-class DFlashState(struct.PyTreeNode):
+class DFlashState(StateWithCache):
     prompt_head: PromptHead | None
     cache: KVCache  # The tokens that the target has read, which are all but the root.
     output: jax.Array  # [B, K, width]: this round's block, normalised, from its first drafting slot
     columns: jax.Array  # [B, K, C]: its logits, before the Markov head
     acceptance: jax.Array  # [B]: the confidence head's latest estimate
-
-    def insert(self, one: Self, row: jax.Array) -> Self:
-        rest = row_state.put(self.replace(cache=None), one.replace(cache=None), row)
-        return rest.replace(cache=self.cache.insert(one.cache, row))
 
 
 class DFlashPredictor(HeadsPredictor):

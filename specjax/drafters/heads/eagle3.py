@@ -20,7 +20,6 @@ from specjax.drafters.heads.anchored import (
     Anchors,
     KeysValues,
     anchored_attention,
-    causal_placement,
     flat,
     rotations,
     text_in_view,
@@ -174,7 +173,7 @@ def _read_text(heads: Eagle3, batch: HeadsBatch) -> tuple[jax.Array, list[KeysVa
     x = features = jnp.pad(own[:, :-1], ((0, 0), (1, 0), (0, 0)))
     embedded = heads.embed(batch.target, text.ids, text.mask)
     positions = jnp.broadcast_to(jnp.arange(text.ids.shape[1]), text.ids.shape)
-    for index, inputs in enumerate(heads.attention_inputs(causal_placement(positions, text.mask))):
+    for index, inputs in enumerate(heads.attention_inputs(Placement.causal(positions, text.mask))):
         read, norm, _ = heads.attention_input(index, x, embedded)
         attention = heads.blocks[index].attention
         cached.append(attention.project(read, norm, inputs.rotation, "key", "value"))

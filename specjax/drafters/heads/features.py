@@ -3,29 +3,25 @@
 That feature comes from the target's hidden states or, inside a draft, is the heads' own output.
 """
 
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import lax
 
-from specjax.core import Outcome, Prefill, Tokens, Tree, Turn, row_state, rows
+from specjax.core import Outcome, Prefill, Tokens, Tree, Turn, rows
 from specjax.drafters.heads.predictor import HeadsPredictor, committed
+from specjax.drafters.predictor import StateWithCache
 from specjax.drafters.stepping import set_column
 from specjax.drafters.trimmed import PromptHead
 from specjax.models.cache import KVCache, Placement
 
 
-class EagleState(struct.PyTreeNode):
+class EagleState(StateWithCache):
     prompt_head: PromptHead | None
     cache: KVCache  # The same tokens as the target's, each with the target's feature before it.
     # [B, M, width]: the feature that goes with the root, and then the heads' output at each node.
     features: jax.Array
-
-    def insert(self, one: Self, row: jax.Array) -> Self:
-        rest = row_state.put(self.replace(cache=None), one.replace(cache=None), row)
-        return rest.replace(cache=self.cache.insert(one.cache, row))
 
 
 class FeaturePredictor(HeadsPredictor):
