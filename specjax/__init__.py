@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from specjax.errors import InputError
 
 if TYPE_CHECKING:
-    from specjax import cluster, core, drafters, families, tasks, testing
+    from specjax import audio, cluster, core, drafters, families, tasks, testing
+    from specjax.audio import Audio
     from specjax.checkpoints import load_model, save_model
     from specjax.checkpoints.export import export
     from specjax.core import theory
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from specjax.training import train
 
 __all__ = [
+    "Audio",
     "Completion",
     "Engine",
     "InputError",
@@ -37,6 +39,7 @@ __all__ = [
     "Settings",
     "Summary",
     "acceptance_by_rank",
+    "audio",
     "bench",
     "check",
     "cluster",
@@ -59,8 +62,9 @@ __all__ = [
 ]
 
 _MODULES = {name: name for name in ("cluster", "core", "drafters", "families", "tasks", "testing")}
-_MODULES |= {"t5x": "factory.t5x", "theory": "core.theory"}
+_MODULES |= {"audio": "audio", "t5x": "factory.t5x", "theory": "core.theory"}
 _HOMES = {
+    "Audio": "audio",
     "Partitioning": "models",
     "export": "checkpoints.export",
     "load": "factory",

@@ -17,17 +17,20 @@ from specjax.options.fields import (
     Kind,
     Options,
     number,
+    one_of,
     option,
     optional,
     refuse_unknown,
     whole,
 )
+from specjax.options.languages import TASKS
 
 Ids = Sequence[int]
 MAX_BIASED_TOKENS = 300
 MAX_TOP_LOGPROBS = 20
 # With these the host takes part in every round, so measurements and training do not take them.
 GUIDING = ("structured_outputs", "predicted_output")
+FOR_SPEECH = ("language", "task", "timestamps", "initial_prompt")
 
 
 def _is_logit_bias(bias: object) -> bool:
@@ -133,6 +136,18 @@ class Settings(Options):
     )
     token_details: bool = option(
         False, SWITCH, "Report each token's depth and entropy, and p and q of what was drafted."
+    )
+    language: str | None = option(
+        None, kinds.TEXT, "The language that a speech model hears, such as de. It is else detected."
+    )
+    task: str | None = option(
+        None, optional(one_of(*TASKS)), "Whether speech is transcribed, or translated into English."
+    )
+    timestamps: bool = option(
+        False, SWITCH, "Time the segments of a short recording. A long one's always are."
+    )
+    initial_prompt: str | None = option(
+        None, kinds.TEXT, "Text that a speech model takes to come before, such as names to spell."
     )
     # The rest have the names and meanings that they have in transformers.
     min_new_tokens: int | None = option(

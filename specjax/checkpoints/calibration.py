@@ -15,6 +15,7 @@ from specjax.core import Tokens
 from specjax.models import Transformer
 from specjax.models.layers import declared_weights
 from specjax.models.projection import Projection, watching
+from specjax.models.speech import AudioPrompt, speech_config
 
 TOKENS = 64  # In the prompt, and again after it.
 FLOOR, CEILING = 0.3, 1e4  # In medians. Other text uses inputs that this leaves idle.
@@ -45,10 +46,12 @@ def importances(model: Transformer, text: list[int]) -> dict[str, np.ndarray]:
     """
     count = min(TOKENS, model.context_length // 2)
     ids = np.resize(text, 2 * count) % model.vocab_size
-    prompt, output = (
-        model.partitioning.place(Tokens.of([one.tolist()] * model.partitioning.row_groups), "batch")
-        for one in np.split(ids, 2)
-    )
+    batch = model.partitioning.row_groups
+    prompt, output = (Tokens.of([one.tolist()] * batch) for one in np.split(ids, 2))
+    if speech := speech_config(model):  # Noise shows which of the encoder's inputs are large too.
+        noise = np.random.default_rng(0).normal(0, 0.4, (batch, speech.frames, speech.mel_bins))
+        prompt = AudioPrompt(prompt.ids, prompt.length, jnp.asarray(noise, jnp.float32))
+    prompt, output = model.partitioning.place((prompt, output), "batch")
     weights, squares = declared_weights(model), collections.defaultdict(list)
     for path, weight in weights.items():
         weight.set_metadata(path=path)

@@ -23,7 +23,7 @@ from specjax.drafters.heads.layouts import is_drafter
 from specjax.errors import InputError
 from specjax.families import HFConfig
 from specjax.families.family import find_family, random_shapes
-from specjax.models import Config
+from specjax.models import Config, SpeechConfig
 from specjax.models.heads import HeadsConfig
 from specjax.system.locations import Location, as_name, as_path, is_remote, reading
 
@@ -154,9 +154,8 @@ def _open_random(name: str) -> Checkpoint[Config]:
     if has_seed and not seed.isdecimal():
         raise InputError(f"the seed in {name!r} must be a whole number, 0 or more")
     config, weights = shapes[shape], RandomWeights(int(seed or 0))
-    return Checkpoint(
-        name, config, (ByteTokenizer.end_token,), ByteTokenizer, lambda: (config, weights)
-    )
+    end = config.end_token if isinstance(config, SpeechConfig) else ByteTokenizer.end_token
+    return Checkpoint(name, config, (end,), ByteTokenizer, lambda: (config, weights))
 
 
 def _open_hugging_face(name: str, located: Path | None = None) -> Checkpoint[Config]:
@@ -180,7 +179,8 @@ def _open_hugging_face(name: str, located: Path | None = None) -> Checkpoint[Con
     raw["decoder_start_token_id"] = next((one for one in starts if one is not None), None)
     try:
         family = find_family(raw.get("model_type"))
-        config = family.parse_config(raw)
+        own = {name: generation[name] for name in family.generation_fields if name in generation}
+        config = family.parse_config(HFConfig(raw | own))
     except InputError as error:
         raise InputError(f"{name}: config.json: {error}") from error
 
@@ -196,5 +196,5 @@ def _open_hugging_face(name: str, located: Path | None = None) -> Checkpoint[Con
 
     open_tokenizer = functools.cache(lambda: find_tokenizer(folder))
     revision = hub.revision_of(name, folder)
-    defaults = GenerationConfig.read(generation)
+    defaults = GenerationConfig.read({n: v for n, v in generation.items() if n not in own})
     return Checkpoint(name, config, end_tokens, open_tokenizer, open_weights, revision, defaults)

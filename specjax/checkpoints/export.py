@@ -26,7 +26,7 @@ from specjax.checkpoints.tokenizers import SentencePieceTokenizer, load_tokenize
 from specjax.drafters.heads.method import TargetTables
 from specjax.drafters.heads.registry import import_method
 from specjax.errors import InputError
-from specjax.families.family import written_config
+from specjax.families.family import find_family, written_config
 from specjax.models import Config
 from specjax.models.heads import HeadsConfig
 from specjax.models.layers import declared_weights
@@ -175,7 +175,8 @@ def _shards(tensors: Named) -> Iterator[dict[str, np.ndarray]]:
 
 
 def _write_beside_model(folder: Path, source: Checkpoint, raw: dict[str, Any]) -> None:
-    ids = {name: value for name, value in raw.items() if name.endswith("_token_id")}
+    own = find_family(raw["model_type"]).generation_fields
+    ids = {name: value for name, value in raw.items() if name.endswith("_token_id") or name in own}
     _write_json(folder / "generation_config.json", ids | dict(source.generation_config.fields))
     if isinstance(tokenizer := source.open_tokenizer(), HubTokenizer | SentencePieceTokenizer):
         tokenizer.save(folder)

@@ -121,7 +121,9 @@ class SafetensorsWeights:
             outputs, *rest = shapes[path]
             self._sources[path], expected[name] = (name, start), (start + outputs, *rest)
         for path, (name, _) in self._sources.items():
-            self._check_tensor(name, expected[name][:: -1 if self._is_transposed(path) else 1])
+            shape = expected[name][:: -1 if self._is_transposed(path) else 1]
+            taps = family.convolutions.get(path)
+            self._check_tensor(name, (shape[0], shape[1] // taps, taps) if taps else shape)
         self._refuse_unused(self._tensors.keys() - {*expected, *tables})
 
     def __call__(self, path: str, weight: nnx.Param, index: Index) -> np.ndarray:
@@ -129,6 +131,9 @@ class SafetensorsWeights:
         index = (slice(start + index[0].start, start + index[0].stop), *index[1:])
         if self._is_transposed(path):
             return self._tensors[name][index[::-1]].T
+        if path in self._family.convolutions:
+            kernels = self._tensors[name][index[0]]
+            return kernels.swapaxes(1, 2).reshape(len(kernels), -1)[:, index[1]]
         values, offset = self._tensors[name][index], self._family.norm_offset
         return (
             values.astype(np.float32) + offset
@@ -181,6 +186,8 @@ def written_tensors(
         tensor = np.concatenate([read_whole(read, path, weights[path]) for path in paths])
         if family.norm_offset and paths[0].endswith("norm.weight"):
             tensor = tensor.astype(np.float32) - family.norm_offset
+        if taps := family.convolutions.get(paths[0]):
+            tensor = tensor.reshape(len(tensor), taps, -1).swapaxes(1, 2)
         yield (
             name,
             tensor.T if family.transposed_blocks and paths[0].startswith("blocks.") else tensor,

@@ -177,9 +177,9 @@ def _cache_pipeline(tokenizer: Any, file: Path) -> Any:
     import transformers
 
     kind, plain = type(tokenizer), transformers.PreTrainedTokenizerFast
-    if tokenizer.split_special_tokens or any(
-        getattr(kind, step, None) is not getattr(plain, step) for step in _STEPS
-    ):
+    adds_steps = any(getattr(kind, step, None) is not getattr(plain, step) for step in _STEPS)
+    # Whisper's class only hides timestamps and prompts, which specjax leaves out by their ids.
+    if tokenizer.split_special_tokens or (adds_steps and kind.__name__ != "WhisperTokenizer"):
         return None
     pipeline = tokenizer.backend_tokenizer
     pipeline.no_truncation()

@@ -171,7 +171,9 @@ def _read_texts(file: str) -> list[str]:
     prompts = [request.prompt for request in read_requests(file, Settings())]
     texts = [prompt for prompt in prompts if isinstance(prompt, str)]
     if len(texts) < len(prompts):
-        raise InputError(f"{file} holds token ids or messages, and tokens are counted only in text")
+        raise InputError(
+            f"{file} holds token ids, messages or audio, and tokens are counted only in text"
+        )
     return texts
 
 

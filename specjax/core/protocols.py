@@ -30,7 +30,7 @@ class Model(Protocol):
 
     @property
     def is_encoder_decoder(self) -> bool:
-        """Whether the prompt goes to an encoder, and so is no part of the decoder's sequence."""
+        """Whether the prompt, or its audio, goes to an encoder and not to the decoder."""
 
     def prefill(self, prompt: Tokens, room: int, hidden_layers: tuple[int, ...] = ()) -> Prefill:
         """Reads prompts into a new cache.

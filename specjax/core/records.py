@@ -51,6 +51,15 @@ class Tokens(struct.PyTreeNode):
         """[B] int32: the last token of each row."""
         return rows.take(self.ids, self.length - 1)
 
+    @property
+    def encoded_length(self) -> jax.Array:
+        """[B] int32: the length of an encoder's output for this prompt."""
+        return self.length
+
+    def for_draft(self, target: "Prefill") -> Self:
+        """Returns this prompt as a draft model reads it, once the target has."""
+        return self
+
 
 class History(struct.PyTreeNode):
     """The committed tokens: the decoder's prompt, followed by the output so far.

@@ -1,9 +1,9 @@
 """From logits to the distribution that a row samples from, and draws from it.
 
-The order is token rules, the bias, penalties, a grammar, temperature, top-k, top-p, min-p. A greedy
-row's distribution is one-hot at the lowest index among its largest logits, and a filter keeps all
-tokens that tie at its edge. Every setting is an array. A stage that no row asks for is skipped: at
-run time, or, if the program is compiled for given `Stages`, by leaving it out.
+The order is token rules, the bias, penalties, timestamp rules, a grammar, temperature, top-k,
+top-p, min-p. A greedy row's distribution is one-hot at the lowest index among its largest logits,
+and a filter keeps all tokens that tie at its edge. Every setting is an array. A stage that no row
+asks for is skipped: at run time, or, in a program for given `Stages`, by leaving it out.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,6 +18,7 @@ from jax.typing import ArrayLike
 
 from specjax.core import rows
 from specjax.core.records import Draft, History
+from specjax.core.timestamps import TimestampRules
 from specjax.core.token_rules import TokenRules
 from specjax.settings import MAX_BIASED_TOKENS
 
@@ -87,6 +88,7 @@ class Sampling(struct.PyTreeNode):
     frequency_penalty: jax.Array  # 0 is off; for each time a token is in the output
     logit_bias: LogitBias | None = None
     rules: TokenRules | None = None
+    timestamps: TimestampRules | None = None
     stages: Stages | None = struct.field(pytree_node=False, default=None)  # None: branch on data.
     details: bool = struct.field(pytree_node=False, default=False)  # Whether to log `Details`.
 
@@ -247,7 +249,10 @@ def penalise(
         result = jnp.where(in_prompt + in_output > 0, shrunk, biased)
         return result - presence * (in_output > 0) - frequency * in_output
 
-    return sampling.choose("penalties", penalised, lambda: logits)
+    result = sampling.choose("penalties", penalised, lambda: logits)
+    if sampling.timestamps is None:
+        return result
+    return sampling.timestamps.applied_to(result, history, draft, first_node)
 
 
 def _filter(weights: jax.Array, sampling: Sampling) -> jax.Array:

@@ -33,7 +33,7 @@ class LookupDrafter(struct.PyTreeNode):
 
     def init(self, prompt: Tokens, target: Prefill, room: int) -> Tokens:
         """Returns the prompt as the state, because an encoder-decoder's history lacks it."""
-        return prompt
+        return Tokens(prompt.ids, prompt.length)  # Without any audio.
 
     def propose(self, prompt: Tokens, turn: Turn) -> tuple[Draft, Tokens]:
         """Returns a chain with `tokens` [B, size], empty in rows with no match, and the state."""

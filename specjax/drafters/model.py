@@ -61,7 +61,9 @@ class ModelPredictor(struct.PyTreeNode):
     def init(self, prompt: Tokens, target: Prefill, room: int) -> ModelState:
         """Prefills the draft model on the prompts. See `Predictor.init`."""
         room = room * self.vocabulary.stretch + MAX_PIECES
-        prefill = self.model.prefill(self.vocabulary.translate_prompt(prompt), room)
+        prefill = self.model.prefill(
+            self.vocabulary.translate_prompt(prompt.for_draft(target)), room
+        )
         text = prefill.context.replace(ids=jnp.pad(prefill.context.ids, ((0, 0), (0, room))))
         cached = jnp.maximum(text.length - 1, 0)
         return ModelState(prefill.cache, text, cached, cached, jnp.full_like(cached, MAX_PIECES))

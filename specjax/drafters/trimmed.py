@@ -17,7 +17,7 @@ from specjax.core import Output, Prefill, Tokens, Tree, row_state
 from specjax.kernels.attention import soft_cap
 from specjax.kernels.layouts import Weight, select_outputs, take_rows
 from specjax.kernels.matmul import Multiply, matmul
-from specjax.models import Transformer
+from specjax.models import Config, SpeechConfig, Transformer
 from specjax.models.cache import KVCache
 
 
@@ -37,6 +37,15 @@ def frequent_tokens(vocab_size: int, count: int, texts: Iterable[Sequence[int]] 
     for text in texts:
         np.add.at(seen, np.asarray(text, int), 1)
     return np.sort(np.argsort(-seen, kind="stable")[:count]).astype(np.int32)
+
+
+def draft_vocabulary(config: Config, count: int, texts: Iterable[Sequence[int]]) -> np.ndarray:
+    """Returns `frequent_tokens`. A speech model also keeps its end token and its timestamps."""
+    kept = frequent_tokens(config.vocab_size, count, texts)
+    if not isinstance(config, SpeechConfig):
+        return kept
+    timing = [config.end_token, *range(config.first_timestamp, config.vocab_size)]
+    return np.union1d(kept, timing).astype(np.int32)
 
 
 class PromptHead(struct.PyTreeNode):

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Literal
 
+from specjax.audio import Segment
 from specjax.core import Origin
 from specjax.engine.token_details import TokenDetails, TopToken, as_html
 from specjax.errors import InputError
@@ -35,7 +36,8 @@ class Completion:
         id: The request's id.
         text: The new text, without the end token or the stop string.
         tokens: The new ids, up to and including the end token or the one that completed the stop.
-        finish_reason: Why it ended. It is "error" if the target's logits were not finite.
+        finish_reason: Why it ended. It is "error" if the target's logits were not finite, or if
+            its audio could not be read.
         logprobs: The target's log-probabilities, before any sampling setting is applied.
         origins: Whether each token was accepted, a correction, or a bonus token.
         rejected_tokens: For each correction, what the draft had proposed; otherwise None.
@@ -43,6 +45,10 @@ class Completion:
         seed: The row's own seed. With it, the same prompt alone gives the same tokens again.
         top_logprobs: With the setting of that name, the likeliest tokens at each position.
         details: With the setting `token_details`, each token's. A notebook shows them in colours.
+        segments: For speech, the text in timed pieces.
+        language: For speech, the code of the language that was given or detected.
+        duration: For speech, the recording's seconds.
+        error: Why its audio could not be read, if it could not.
         rounds: The number of rounds, which is the number of the target's passes.
         drafted: The number of drafted tokens.
         accepted: The number of drafted tokens that were accepted.
@@ -59,6 +65,10 @@ class Completion:
     seed: int = 0
     top_logprobs: list[list[TopToken]] | None = None
     details: list[TokenDetails] | None = None
+    segments: list[Segment] | None = None
+    language: str | None = None
+    duration: float | None = None
+    error: str | None = None
     # These are fields, and not properties, so that a DataFrame of completions has them.
     rounds: int = dataclasses.field(init=False)
     drafted: int = dataclasses.field(init=False)
@@ -84,7 +94,7 @@ def all_sound(completions: Iterable[Completion]) -> list[Completion]:
     sound = []
     for completion in completions:
         if completion.finish_reason == "error":
-            raise InputError(FAILED % (completion.id,))
+            raise InputError(completion.error or FAILED % (completion.id,))
         sound.append(completion)
     return sound
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 from specjax import cluster, defaults
+from specjax.audio import Audio
 from specjax.checkpoints import Tokenizer, save_model
 from specjax.checkpoints.generation_config import GenerationConfig
 from specjax.core import Drafter, Model, Prefill, State, Verifier
@@ -20,10 +21,15 @@ from specjax.engine.model_runner import ModelRunner
 from specjax.engine.packing import Shape, shape_of
 from specjax.engine.prefix_cache import PrefixCache
 from specjax.engine.request import Prompt, Request, as_requests, is_prompt, iterable_of
-from specjax.engine.request_state import RequestState
 from specjax.engine.scheduler import LOOKAHEAD, Scheduler
 from specjax.engine.scoring import Scored
-from specjax.engine.tokenizing import RequestTokenizer, TokenizedRequest, samples_of
+from specjax.engine.tokenizing import (
+    RequestTokenizer,
+    TokenizedRequest,
+    require_single_windows,
+    samples_of,
+)
+from specjax.engine.transcription import state_of
 from specjax.errors import InputError
 from specjax.options.fields import check_whole, refuse_unknown
 from specjax.options.loading import MAX_BATCH_SIZE
@@ -99,7 +105,9 @@ class Engine:
 
     @overload
     def generate(
-        self, prompts: str | Request | Sequence[int] | Sequence[Mapping[str, str]], **settings: Any
+        self,
+        prompts: str | Request | Audio | Sequence[int] | Sequence[Mapping[str, str]],
+        **settings: Any,
     ) -> Completion: ...
 
     @overload
@@ -111,21 +119,34 @@ class Engine:
         """Completes one prompt, or a list of them.
 
         Args:
-            prompts: Text, token ids, chat messages or a `Request`; or a list of any of those.
+            prompts: Text, token ids, chat messages, audio or a `Request`; or a list of those.
             **settings: Fields of `Settings`. In a list, the seed is mixed with each prompt's place.
 
         Returns:
-            A `Completion`, or for a list of prompts a list of them, in the same order.
+            A `Completion`, or for a list of prompts a list of them, in the same order. In a list,
+            audio that cannot be read gives one with an `error`, and the others go on.
         """
         single = (
             is_prompt(prompts) or isinstance(prompts, Mapping) or not isinstance(prompts, Iterable)
         )
         requests, completions = _requests([prompts] if single else prompts, settings), []
+        if self.request_tokenizer.speech:
+            completions = self._transcribe(requests, tolerant=not single)
+            return completions[0] if single else completions
         with progress("Generating", len(requests)) as advance:
             for completion in self.complete(requests):
                 completions.append(completion)
                 advance(1)
         return completions[0] if single else completions
+
+    def _transcribe(self, requests: list[Request], tolerant: bool) -> list[Completion]:
+        """Shows progress through each recording, as one may take hours."""
+        rows, completions = list(self.request_tokenizer.tokenize_all(requests, tolerant)), []
+        with progress("Transcribing", sum(row.seconds for row in rows)) as advance:
+            for output in self.job(rows, stream=True):
+                completions += [output.completion] if output.completion else []
+                advance(output.seconds)
+        return completions
 
     def sample(self, prompt: Prompt | Request, count: int, **settings: Any) -> list[Completion]:
         """Returns `count` independent completions of one prompt, which is prefilled only once."""
@@ -153,7 +174,7 @@ class Engine:
         """
         if isinstance(requests, str):
             raise InputError("complete takes a list of prompts; for one, use generate")
-        tokenized = self.request_tokenizer.tokenize_all(iterable_of(requests, "prompts"))
+        tokenized = self.request_tokenizer.tokenize_all(iterable_of(requests, "prompts"), True)
         job = self.job(list(tokenized) if isinstance(requests, Sequence) else tokenized)
         return (output.completion for output in job if output.completion)
 
@@ -172,6 +193,7 @@ class Engine:
         single = is_prompt(prompt) or isinstance(prompt, Request)
         requests = _requests([prompt] if single else prompt, settings)
         rows = self.encode(one.replace(max_new_tokens=0) for one in requests)
+        require_single_windows(rows)
         texts = [text] * len(rows) if single or text is None else list(iterable_of(text, "texts"))
         if len(texts) != len(rows):
             raise InputError(f"there are {len(rows)} prompts but {len(texts)} texts")
@@ -239,6 +261,7 @@ class Engine:
         """
         if any(request.is_guided for request in requests):
             raise InputError(f"measurements and training do not take {' or '.join(GUIDING)}")
+        require_single_windows(requests)
         cluster.require_same(requests, "prompts or settings")
         runner, shape = self.runner, shape or self.shape_of(requests)
         CostProfiler(runner).prepare(shape)
@@ -250,7 +273,7 @@ class Engine:
         return self._batch(requests, begun.shape, state)
 
     def _batch(self, requests: Sequence[TokenizedRequest], shape: Shape, state: State) -> Batch:
-        states = [RequestState(one, self.request_tokenizer) for one in requests]
+        states = [state_of(one, self.request_tokenizer) for one in requests]
         return Batch(self.runner, shape, self.runner.wait(state), states)
 
     def warm_up(self, requests: Sequence[TokenizedRequest]) -> None:

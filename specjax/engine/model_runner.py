@@ -1,5 +1,6 @@
 """The one part of the engine that touches devices: prefill, insert, decode and release."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Collection, Iterable, Sequence
@@ -19,13 +20,14 @@ from specjax.core.traits import drafter_traits, is_coupled, model_traits, traits
 from specjax.engine import programs, scoring, slots
 from specjax.engine.launcher import Launcher
 from specjax.engine.memory import require_room_for_state
-from specjax.engine.packing import Shape, pack
+from specjax.engine.packing import FILLER, Shape, pack_prompts, pack_settings
 from specjax.engine.prefixes import CachedPrefix, resumable
 from specjax.engine.programs import DeviceTraits, Variant
 from specjax.engine.report import Report
 from specjax.engine.tokenizing import TokenizedRequest
 from specjax.kernels import quantization_of
 from specjax.models.cache import KVCache, Prefix
+from specjax.models.speech import speech_config
 
 Tree = TypeVar("Tree")
 EVERY_STAGE = Stages(True, True, True, True)
@@ -39,6 +41,7 @@ class ModelRunner:
     doing so in every call would take longer than a round.
 
     Attributes:
+        speech: The target's config, if its input is audio.
         drafter: The drafter, with what it has remembered so far.
         auto: The drafter, if the host is to tell it what rounds cost; otherwise None.
         costs: Those costs, by the batch's size. A `CostProfiler` fills them in.
@@ -53,6 +56,7 @@ class ModelRunner:
         self.partitioning, self.verifier, self.drafter = device.partitioning, verifier, drafter
         self.straight_line, self.resizable = traits.straight_line, traits.resizable
         self.vocab_size, self._has_encoder = target.vocab_size, target.is_encoder_decoder
+        self.speech = speech_config(target)
         self.structure: Any
         weights, self.structure = jax.tree.flatten((target, drafter))
         self.weights = [self._on_mesh(weight) for weight in weights]
@@ -140,7 +144,7 @@ class ModelRunner:
         if prefixes and not with_draft:  # Zeros, so that the same program serves.
             program, *reading = self._reading(1, first, shape, None, ALL)
             prefixes = (prefixes[0], _zeros_like(self._launcher.result_of(program, *reading)))
-        inputs = self.partitioning.place(pack(requests, shape), "batch")
+        inputs = self.partitioning.place(self._inputs(requests, shape), "batch")
         arguments = self._starting(inputs, shape, prefill, prefixes, with_draft)
         self._abstract_state(shape, arguments)
         return self._with_costs(self._launcher.call(self._start, shape.batch, *arguments))
@@ -162,7 +166,7 @@ class ModelRunner:
         self, requests: Sequence[TokenizedRequest], shape: Shape, room: int, layers: tuple[int, ...]
     ) -> Prefill:
         """Runs the target's part of `start`, which several drafters can then share."""
-        prompt = self.partitioning.place(pack(requests, shape)[0], "batch")
+        prompt = self.partitioning.place(self._prompts(requests, shape), "batch")
         return programs.jit_prefill(self._structures[0])(self._weights_of(0), prompt, room, layers)
 
     def score(
@@ -176,7 +180,7 @@ class ModelRunner:
 
         After them come the logprobs and the ids [B, T, top] of the likeliest tokens.
         """
-        texts = pack(requests, shape)[0], scoring.padded_outputs(outputs, shape.batch)
+        texts = self._prompts(requests, shape), scoring.padded_outputs(outputs, shape.batch)
         program, texts = (
             scoring.jit_score(self._structures[0]),
             self.partitioning.place(texts, "batch"),
@@ -202,19 +206,20 @@ class ModelRunner:
         self, batch: State, one: State, slot: int, request: TokenizedRequest, shape: Shape
     ) -> State:
         """Starts a request in a slot, from `one`, the state of its prompt. `batch` is spent."""
-        inputs = self.partitioning.place(pack([request], shape._replace(batch=1))[1:])
-        return slots.insert(batch, one, slot, inputs)
+        inputs = pack_settings([request], shape._replace(batch=1), self.speech)
+        return slots.insert(batch, one, slot, self.partitioning.place(inputs))
 
     def restart(self, state: State, requests: Sequence[TokenizedRequest], shape: Shape) -> State:
         """Returns a copy of a state, with the seeds and sampling settings of these requests."""
-        return slots.restart(state, self.partitioning.place(pack(requests, shape)[1:3], "batch"))
+        inputs = pack_settings(requests, shape, self.speech)[:2]
+        return slots.restart(state, self.partitioning.place(inputs, "batch"))
 
     def resize(self, state: State, old: Shape, new: Shape) -> State:
         """Returns the same rows in a batch of another shape, which has at least as many slots."""
         require_room_for_state(self.abstract_state(new), self._round_bytes, self.partitioning.mesh)
         same_rows = new._replace(batch=old.batch)
         if bool(new.rules) != bool(old.rules):  # Then no running row has any.
-            rules = self.partitioning.place(pack([], same_rows)[2].rules, "batch")
+            rules = self.partitioning.place(pack_settings([], same_rows, None)[1].rules, "batch")
             state = state.replace(sampling=state.sampling.replace(rules=rules))
         if new.details != old.details:  # Likewise, no running row wants them.
             details = Details.empty(*state.log.token.shape) if new.details else None
@@ -367,7 +372,7 @@ class ModelRunner:
         """
         if shape in self._abstract_states:
             return self._abstract_states[shape]
-        inputs = self.partitioning.place(pack([], shape), "batch")
+        inputs = self.partitioning.place(self._inputs([], shape), "batch")
         return self._abstract_state(shape, self._starting(inputs, shape))
 
     def require_room(self, shapes: Iterable[Shape]) -> None:
@@ -385,7 +390,7 @@ class ModelRunner:
 
     def compile_start(self, shape: Shape) -> tuple[Compiled, State]:
         """Compiles the prefill alone, and returns its state's shapes and shardings too."""
-        inputs = filler = pack([], shape)
+        inputs = filler = self._inputs([], shape)
         if self.partitioning.mesh is not None:
             inputs = self.partitioning.place(jax.eval_shape(lambda: filler), "batch")
         start = self._start.lower(*self._starting(inputs, shape)).compile()
@@ -405,9 +410,15 @@ class ModelRunner:
         """Returns a state's shapes and shardings. On one device, that needs no compiling."""
         if self.partitioning.mesh is not None and self.partitioning.mesh.size > 1:
             return self.compile_start(shape)[1]
-        inputs = self.partitioning.place(jax.eval_shape(lambda: pack([], shape)), "batch")
+        inputs = self.partitioning.place(jax.eval_shape(lambda: self._inputs([], shape)), "batch")
         state = self._start.eval_shape(*self._starting(inputs, shape))
         return self.partitioning.place(state)
+
+    def _prompts(self, requests: Sequence[TokenizedRequest], shape: Shape) -> Tokens:
+        return pack_prompts(requests, shape.batch, shape.prompt, self.speech)
+
+    def _inputs(self, requests: Sequence[TokenizedRequest], shape: Shape) -> tuple:
+        return self._prompts(requests, shape), *pack_settings(requests, shape, self.speech)
 
     def _reading(
         self, index: int, request: TokenizedRequest | None, shape: Shape, prefix: Any, chunks: int
@@ -415,8 +426,10 @@ class ModelRunner:
         """Returns the program with which a resumable model reads on, and then its arguments."""
         model, layers = self.resumable[index], () if index else self.hidden_layers
         # As in `SharedIds`, id 0 stands in for the ids that a draft model lacks.
-        ids = [token * (token < model.vocab_size) for token in request.prompt] if request else []
-        prompt = self.partitioning.place(Tokens.of([ids], shape.prompt), "batch")
+        request = request or FILLER
+        ids = [token * (token < model.vocab_size) for token in request.prompt]
+        prompt = self._prompts([dataclasses.replace(request, prompt=ids)], shape._replace(batch=1))
+        prompt = self.partitioning.place(prompt, "batch")
         prefix = prefix or self._empty_prefix(index, shape.prompt, layers)
         program = programs.jit_read_prefix(self._structures[index], layers)
         return program, self._weights_of(index), prefix, prompt, np.int32(chunks)

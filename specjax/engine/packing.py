@@ -5,11 +5,13 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from specjax.core import Sampling, Stopping, Tokens
 from specjax.core.token_rules import TokenRules
 from specjax.engine.tokenizing import TokenizedRequest
+from specjax.models import AudioPrompt, SpeechConfig
 from specjax.settings import Settings
 
 SHORTEST_PROMPT_BUCKET = 64
@@ -77,28 +79,40 @@ def coarse(shape: Shape, smallest: Shape, batch_size: int, row_groups: int) -> S
     return Shape(batch, *map(max, shape[1:], smallest[1:]))
 
 
-def pack(
-    requests: Sequence[TokenizedRequest], shape: Shape
-) -> tuple[Tokens, np.ndarray, Sampling, Stopping]:
-    """Returns the arguments of `core.start`, with the keys as their data. Filler ends the batch."""
+def pack_prompts(
+    requests: Sequence[TokenizedRequest], batch: int, width: int, speech: SpeechConfig | None
+) -> Tokens:
+    """Returns the prompts [batch, width], with their audio if the target's config is `speech`."""
+    tokens = Tokens.of([*(one.prompt for one in requests), *[[]] * (batch - len(requests))], width)
+    if speech is None:
+        return tokens
+    features = np.zeros((batch, speech.frames, speech.mel_bins), np.float32)
+    for row, request in zip(features, requests, strict=False):
+        row[:] = request.audio.features() if request.audio else 0
+    return AudioPrompt(tokens.ids, tokens.length, jax.device_put(features))
+
+
+def pack_settings(
+    requests: Sequence[TokenizedRequest], shape: Shape, speech: SpeechConfig | None
+) -> tuple[np.ndarray, Sampling, Stopping]:
+    """Returns the next arguments of `core.start`, with the keys as data. Filler ends the batch."""
     rows = [*requests, *[FILLER] * (shape.batch - len(requests))]
     settings: dict[str, Any] = {
         name: [vars(row.settings)[name] for row in rows] for name in vars(FILLER.settings)
     }
+    timed = np.array(settings.pop("timestamps"))
     halves = np.array([divmod(row.seed, 2**32) for row in rows], np.uint32)
     shared = settings.keys() & {field.name for field in dataclasses.fields(Sampling)}
     ends = [[*row.end_tokens, *[-1] * (shape.end_tokens - len(row.end_tokens))] for row in rows]
     sampling = Sampling.of(shape.batch, **{name: settings[name] for name in shared})
     sampling = sampling.replace(details=bool(shape.details))
+    if speech is not None:
+        sampling = sampling.replace(timestamps=speech.timestamp_rules(jax.device_put(timed)))
     if shape.rules:
         rules, sizes = [row.rules for row in rows], list(map(_no_repeat, rows))
         sampling = sampling.replace(rules=TokenRules.of(rules, sizes, shape.rules, shape.look_back))
-    return (
-        Tokens.of([row.prompt for row in rows], shape.prompt),
-        halves,  # As in random.key(seed).
-        sampling,
-        Stopping.of(shape.batch, np.array(settings["max_new_tokens"]), ends),
-    )
+    # The halves are as in random.key(seed).
+    return halves, sampling, Stopping.of(shape.batch, np.array(settings["max_new_tokens"]), ends)
 
 
 def _no_repeat(request: TokenizedRequest) -> int:

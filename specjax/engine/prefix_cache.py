@@ -33,7 +33,8 @@ class PrefixCache:
     """
 
     def __init__(self, runner: ModelRunner, budget: int) -> None:
-        self._runner, self.budget = runner, budget if runner.resumable else 0
+        # Its keys are token ids, which say nothing of a speech model's audio.
+        self._runner, self.budget = runner, budget if runner.resumable and not runner.speech else 0
         self._whole_only = any(model.is_encoder_decoder for model in runner.resumable)
         self._entries: list[_Entry] = []
         self._longest: int | None = None  # It is set once a text has been too long for the budget.

@@ -11,6 +11,7 @@ from specjax.core import Drafter, Model, Prefill, Tokens
 from specjax.drafters import ModelPredictor, SharedIds
 from specjax.models import Transformer
 from specjax.models.cache import Prefix
+from specjax.models.speech import speech_config
 
 Node = TypeVar("Node")
 # One prompt's, for each of the `resumable` models. None stands for a model that has read nothing.
@@ -28,9 +29,16 @@ def resumable(target: Model, drafter: Drafter | None) -> list[Transformer]:
     alike = (
         len(predictors) == len(models) == 1
         and isinstance(predictors[0].vocabulary, SharedIds)
-        and models[0].is_encoder_decoder == target.is_encoder_decoder
+        and _encoder_of(models[0]) == _encoder_of(target)
     )
     return [target, *models] if alike else [target]
+
+
+def _encoder_of(model: Transformer) -> str | None:
+    """Says what a model's encoder reads. A draft that shares its target's encoder has none."""
+    if speech := speech_config(model):
+        return "audio" if speech.encoder_layers else None
+    return "tokens" if model.is_encoder_decoder else None
 
 
 def with_prefixes(

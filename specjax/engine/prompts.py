@@ -11,14 +11,14 @@ from specjax.errors import InputError
 from specjax.options.fields import is_list_of, is_whole
 
 MAX_CHARACTERS_PER_TOKEN = 32  # Tokenising a vast text, only to refuse it, would take minutes.
-_FOR_CHATS = ("system", "tools", "chat_template_kwargs", "continue_final_message")
+FOR_CHATS = ("system", "tools", "chat_template_kwargs", "continue_final_message")
 
 
 def chat_of(request: Request) -> Chat | None:
     """Returns what goes into the chat template, or None for a prompt that is used as it is."""
     prompt: Any = request.prompt
     settings = request.settings
-    given = [name for name in _FOR_CHATS if vars(settings)[name]]
+    given = [name for name in FOR_CHATS if vars(settings)[name]]
     if isinstance(prompt, str):
         if not (settings.chat or given):
             return None

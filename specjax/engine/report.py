@@ -10,7 +10,8 @@ from jax import lax
 
 from specjax.core import Log, State, rows
 
-_SCALARS = 3  # The columns before the log.
+PROMPT_END = 3  # A speech model's language is among so many last tokens of its prompt.
+_SCALARS = 3 + PROMPT_END  # The columns before the log.
 
 
 class Report(NamedTuple):
@@ -19,6 +20,7 @@ class Report(NamedTuple):
     finish: np.ndarray  # [B], a Finish
     added: np.ndarray  # [B], the tokens that the call has added
     steps: int  # The draft steps that the next call's rounds should take, where the host picks.
+    prompt_end: np.ndarray  # [B, PROMPT_END]: the end of the decoder's prompt
     log: Log  # [B, W]: each row starts with its new entries
 
     @staticmethod
@@ -30,12 +32,15 @@ class Report(NamedTuple):
             lax.bitcast_convert_type(rows.take(column, places), jnp.int32).reshape(len(places), -1)
             for column in jax.tree.leaves(state.log)
         )
-        return jnp.concatenate([jnp.stack(scalars, axis=1), *entries], axis=1)
+        last = state.history.prompt_length[:, None] + jnp.arange(-PROMPT_END, 0)
+        prompt_end = rows.take(state.history.tokens.ids, last)
+        return jnp.concatenate([jnp.stack(scalars, axis=1), prompt_end, *entries], axis=1)
 
     @classmethod
     def unpacked(cls, array: np.ndarray, details: bool) -> Self:
         """The inverse of `packed`, on the host."""
-        (finish, added, steps), entries = array[:, :_SCALARS].T, array[:, _SCALARS:]
+        scalars, prompt_end, entries = np.split(array, [_SCALARS - PROMPT_END, _SCALARS], axis=1)
+        finish, added, steps = scalars.T
         likes, structure = _one_entry(details)
         ends = np.cumsum([like.size for like in likes])
         parts = np.split(entries, entries.shape[1] // ends[-1] * ends[:-1], axis=1)
@@ -43,7 +48,7 @@ class Report(NamedTuple):
             part.view(like.dtype).reshape(len(array), -1, *like.shape[2:])
             for part, like in zip(parts, likes, strict=True)
         )
-        return cls(finish, added, int(steps[0]), structure.unflatten(columns))
+        return cls(finish, added, int(steps[0]), prompt_end, structure.unflatten(columns))
 
 
 @functools.cache

@@ -1,19 +1,21 @@
 """What a caller asks for, checked as soon as it is written down."""
 
 import dataclasses
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from specjax.audio import Audio, Window
 from specjax.checkpoints.chat import Messages, plain_messages
 from specjax.engine.seeds import seed_at
 from specjax.errors import InputError
 from specjax.options.fields import Table, is_whole
 from specjax.settings import Settings
 
-Prompt = str | Sequence[int] | Messages
+Prompt = str | Sequence[int] | Messages | Audio | Window
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +23,8 @@ class Request:
     """A prompt with settings of its own.
 
     Attributes:
-        prompt: Text, a list of token ids, or a list of chat messages.
+        prompt: Text, a list of token ids, or a list of chat messages. For a speech model, it is an
+            `Audio`, a file's path, or an array of floats at 16 kHz.
         settings: How it is decoded.
         id: Its name in completions and messages. By default that is its place among the requests.
         origin: Where it came from, such as a file and a line, for messages.
@@ -40,7 +43,7 @@ class Request:
             raise InputError(f"a Request's settings must be a Settings, not {self.settings!r}")
         if not is_prompt(self.prompt):
             raise InputError(
-                "a prompt must be text, a list of token ids, or a list of messages, not "
+                "a prompt must be text, a list of token ids, a list of messages or an Audio, not "
                 f"{str(self.prompt)[:80]!r}"
             )
         object.__setattr__(self, "prompt", _plain_prompt(self.prompt))
@@ -63,7 +66,7 @@ def valid_text(text: str) -> str:
 
 def is_prompt(value: object) -> bool:
     """Returns whether the value is one prompt, as opposed to a list of them or anything else."""
-    if isinstance(value, str):
+    if isinstance(value, str | Audio | Window) or _is_sound(value):
         return True
     if isinstance(value, np.ndarray | jax.Array):
         value = value.tolist()
@@ -72,7 +75,18 @@ def is_prompt(value: object) -> bool:
     return all(map(is_whole, value)) or all(isinstance(one, Mapping) for one in value)
 
 
+def _is_sound(value: object) -> bool:
+    """An array of two axes could be channels or a batch, so it must be given as an `Audio`."""
+    if isinstance(value, np.ndarray | jax.Array):
+        return value.ndim == 1 and value.dtype.kind == "f"
+    return isinstance(value, os.PathLike)
+
+
 def _plain_prompt(prompt: Any) -> Prompt:
+    if isinstance(prompt, Audio | Window):
+        return prompt
+    if _is_sound(prompt):
+        return Audio(prompt)
     if isinstance(prompt, str):
         return str(prompt)
     items = prompt if isinstance(prompt, Sequence) else prompt.tolist()

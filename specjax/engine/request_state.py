@@ -37,6 +37,7 @@ class RequestOutput:
             with their log-probabilities.
         cached_tokens: How many of the prompt's tokens the prefix cache had.
         predicted_tokens: How many tokens of its predicted output have appeared so far.
+        seconds: For speech, how much more of the recording has been transcribed.
     """
 
     id: int
@@ -49,6 +50,7 @@ class RequestOutput:
     top_logprobs: list[dict[int, float]] | None = None
     cached_tokens: int = 0
     predicted_tokens: int = 0
+    seconds: float = 0.0
 
     @property
     def finished(self) -> bool:
@@ -135,6 +137,10 @@ class RequestState:
             cached_tokens=self.cached_tokens,
             predicted_tokens=self._prediction.accepted if self._prediction else 0,
         )
+
+    def following(self) -> "RequestState | None":
+        """Returns what goes on under the same id once this has ended, as a next window does."""
+        return None
 
     def _completed(self, reason: FinishReason) -> Completion:
         origins, settings = list(map(Origin, self._log["origin"])), self.request.settings

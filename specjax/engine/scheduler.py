@@ -20,6 +20,7 @@ from specjax.engine.prefix_cache import PrefixCache
 from specjax.engine.request import Prompt, Request
 from specjax.engine.request_state import RequestOutput, RequestState
 from specjax.engine.tokenizing import RequestTokenizer, TokenizedRequest
+from specjax.engine.transcription import state_of
 from specjax.errors import InputError
 from specjax.system.forks import require_own_process
 from specjax.system.interrupts import deferring_interrupts, passing_interrupts
@@ -93,7 +94,8 @@ class Scheduler:
 
         Args:
             request: A prompt, or a `Request` with settings of its own.
-            stream: Whether it gets an output after every round, or only one at its end.
+            stream: Whether it gets an output after every round, or only one at its end. For speech,
+                it is one after every window.
             group: Any object that marks the requests of one offline job. Their throughput counts
                 for more than their latency, so they are prefilled side by side or whole, unless a
                 stream or another group would have to wait for that.
@@ -109,7 +111,7 @@ class Scheduler:
         if not isinstance(request, TokenizedRequest):
             request = self._tokenizer.tokenize(request, request_id)
         group = object() if group is None else group
-        self._arrivals.append(RequestState(request, self._tokenizer, request_id, stream, group))
+        self._arrivals.append(state_of(request, self._tokenizer, request_id, stream, group))
         return request_id
 
     def abort(self, request_id: int) -> None:
@@ -167,7 +169,11 @@ class Scheduler:
         aborted = {self._aborted.popleft() for _ in range(len(self._aborted))}
         for _ in range(len(self._arrivals)):  # A request is never in neither, for `has_requests`.
             self._unfinished[self._arrivals[0].id] = self._arrivals[0]
-            self._waiting.append(self._arrivals.popleft())
+            if (request := self._arrivals.popleft()).completion is None:
+                self._waiting.append(request)
+            else:  # Its audio cannot be read.
+                logger.error("%s", request.completion.error)
+                self._report(filter(None, [request.output()]))
         self._outputs = [output for output in self._outputs if output.id not in aborted]
         for request in filter(None, (self._unfinished.pop(one, None) for one in aborted)):
             if self._batch and request in self._batch.slots:
@@ -180,9 +186,13 @@ class Scheduler:
             self._batch = self._late_draft = None
 
     def _drop_stale_prefill(self) -> None:
-        next_prompt = self._waiting[0].request.prompt if self._waiting else None
-        if self._prefill and self._prefill.request.prompt != next_prompt:
+        if self._prefill and not self._waits_with(0, self._prefill.request):
             self._prefill = None
+
+    def _waits_with(self, place: int, request: TokenizedRequest) -> bool:
+        """Returns whether the request at that place in the queue has the same input."""
+        waiting = self._waiting
+        return place < len(waiting) and waiting[place].request.model_input == request.model_input
 
     def _admit(self) -> None:
         has_paused = False  # Whether the running rows have waited for a prefill in this step.
@@ -230,13 +240,13 @@ class Scheduler:
     def _start_side_by_side(self, shape: Shape) -> bool:
         """An accelerator reads a group's first prompts quickest together, if they share nothing."""
         first = self._upcoming(shape.batch)
-        prompts = [one.request.prompt for one in self._upcoming(max(2, shape.batch))]
+        near = [one.request for one in self._upcoming(max(2, shape.batch))]
         if (
             shape.batch == 1
             or self._prefill is not None
             or len(first) < min(shape.batch, len(self._waiting))
-            or len(set(map(tuple, prompts))) < len(prompts)
-            or self._prefix_cache.saves_work(prompts)
+            or len({one.model_input for one in near}) < len(near)
+            or self._prefix_cache.saves_work([one.prompt for one in near])
         ):
             return False
         requests = [one.request for one in first]
@@ -248,10 +258,7 @@ class Scheduler:
 
     def _insert(self, first: RequestState, prefill: PendingPrefill) -> None:
         runner, shape = self._runner, prefill.shape
-        is_shared = (
-            len(self._waiting) > 1 and self._waiting[1].request.prompt == first.request.prompt
-        )
-        is_own = prefill.request is first.request and not is_shared
+        is_own = prefill.request is first.request and not self._waits_with(1, first.request)
         first.cached_tokens = len(first.request.prompt) if prefill.is_finished else prefill.reused
         if self._batch is None and shape.batch == 1 and is_own:
             # A stream gets its first token before the draft model has read the prompt.
@@ -338,6 +345,9 @@ class Scheduler:
                 logger.error(FAILED, one.request.id)
             text = one.request.prompt + one.completion.tokens
             self._prefix_cache.keep_row(text, self._batch.state, slot)
+            if following := one.following():  # It keeps its turn.
+                self._unfinished[one.id] = following
+                self._waiting.appendleft(following)
 
     def _end_late_start(self) -> None:
         if self._batch and self._late_draft:

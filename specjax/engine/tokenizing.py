@@ -4,11 +4,13 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
+from specjax.audio import Audio, AudioError, Window
 from specjax.checkpoints import Tokenizer
 from specjax.checkpoints.generation_config import GenerationConfig
 from specjax.checkpoints.tokenizers import drops_first_space
 from specjax.core import Model
 from specjax.core.token_rules import TokenRule
+from specjax.engine import speech
 from specjax.engine.completion import Completion
 from specjax.engine.detokenizer import IncrementalDetokenizer
 from specjax.engine.grammar import Constraint, grammar_of
@@ -18,8 +20,9 @@ from specjax.engine.rules import rules_for
 from specjax.engine.seeds import fresh_seed
 from specjax.engine.token_details import TokenDetails, token_details
 from specjax.errors import InputError
+from specjax.models.speech import SpeechConfig, speech_config
 from specjax.options.fields import check_whole
-from specjax.settings import GUIDING, Settings
+from specjax.settings import FOR_SPEECH, GUIDING, Settings
 
 MAX_SAMPLES = 1_000_000
 
@@ -37,6 +40,8 @@ class TokenizedRequest:
         starts_turn: Whether its output starts a chat message, and so continues no text.
         grammar: What its output must fit, in llguidance's form.
         prediction: The ids of its predicted output.
+        audio: What a speech model's encoder reads. `prompt` is then the decoder's.
+        unreadable: Why its audio cannot be read. Such a request ends at once, with that error.
     """
 
     id: str | int
@@ -47,6 +52,18 @@ class TokenizedRequest:
     starts_turn: bool = False
     grammar: str | None = None
     prediction: tuple[int, ...] = ()
+    audio: Window | None = None
+    unreadable: str | None = None
+
+    @property
+    def model_input(self) -> tuple:
+        """All that the target reads. Requests in which it is equal can share a prefill."""
+        return tuple(self.prompt), self.audio
+
+    @property
+    def seconds(self) -> float:
+        """The length of its recording, or 0."""
+        return self.audio.recording.seconds if self.audio else 0.0
 
     @property
     def is_guided(self) -> bool:
@@ -74,8 +91,17 @@ class RequestTokenizer:
     end_tokens: tuple[int, ...]
     generation_config: GenerationConfig
 
-    def tokenize(self, request: Prompt | Request, index: int) -> TokenizedRequest:
+    @property
+    def speech(self) -> SpeechConfig | None:
+        """The target's config, if its input is audio."""
+        return speech_config(self.target)
+
+    def tokenize(
+        self, request: Prompt | Request, index: int, tolerant: bool = False
+    ) -> TokenizedRequest:
         """Tokenizes and checks a request, whose id is `index` unless it has one.
+
+        If `tolerant`, audio that cannot be read gives an `unreadable` request, and no error.
 
         Raises:
             InputError: The target cannot decode it, as when it exceeds the context.
@@ -85,11 +111,16 @@ class RequestTokenizer:
         try:
             return self._tokenize(request, request_id)
         except InputError as error:
-            raise InputError(f"{request.origin or f'prompt {request_id!r}'}: {error}") from error
+            message = f"{request.origin or f'prompt {request_id!r}'}: {error}"
+            if tolerant and isinstance(error, AudioError):
+                return TokenizedRequest(request_id, [], Settings(), (), unreadable=message)
+            raise InputError(message) from error
 
-    def tokenize_all(self, requests: Iterable[Prompt | Request]) -> Iterator[TokenizedRequest]:
+    def tokenize_all(
+        self, requests: Iterable[Prompt | Request], tolerant: bool = False
+    ) -> Iterator[TokenizedRequest]:
         """Tokenizes each request when the iterator reaches it."""
-        return map(self.tokenize, requests, itertools.count())
+        return map(self.tokenize, requests, itertools.count(), itertools.repeat(tolerant))
 
     def detokenizer(
         self, request: TokenizedRequest, stops: bool = True
@@ -122,17 +153,26 @@ class RequestTokenizer:
         if text is None:
             row, ids = dataclasses.replace(row, prompt=row.prompt[:1]), row.prompt[1:]
         else:
+            text = self.as_written(text)
             continues = not (target.is_encoder_decoder or chat_of(request))
             after = prompt if continues and isinstance(prompt, str) else None
             ids = continuation_ids(text, self.tokenizer, after)
-        room = room_for_output(target.context_length, target.is_encoder_decoder, len(row.prompt))
-        if len(ids) > room:
+        if len(ids) > (room := self.room_after(row.prompt)):
             raise InputError(f"prompt {row.id!r}: its text has {len(ids)} tokens; {room} would fit")
         if foreign := [token for token in ids if not 0 <= token < target.vocab_size]:
             raise InputError(
                 f"token id {foreign[0]} is outside the vocabulary of {target.vocab_size}"
             )
         return row, ids
+
+    def as_written(self, text: str | Sequence[int]) -> str | Sequence[int]:
+        """Returns a given output as the target would write it. Speech starts with a space."""
+        return f" {text.lstrip()}" if self.speech and text and isinstance(text, str) else text
+
+    def room_after(self, prompt: Sequence[int]) -> int:
+        """Returns the most tokens that an output of this prompt can have."""
+        is_encoded = self.target.is_encoder_decoder and not self.speech
+        return room_for_output(self.target.context_length, is_encoded, len(prompt))
 
     def describe(self, request: TokenizedRequest, completion: Completion) -> list[TokenDetails]:
         """Returns a completion's `details`, without p, q and the entropy if it has none."""
@@ -147,11 +187,23 @@ class RequestTokenizer:
         return completion.details or list(token_details(log, stream, self.tokenizer, has_ended))
 
     def _tokenize(self, request: Request, request_id: str | int) -> TokenizedRequest:
-        target, tokenizer, chat = self.target, self.tokenizer, chat_of(request)
-        ids = token_ids(request, chat, tokenizer, target.context_length)
-        context_tokens = 1 if target.is_encoder_decoder else len(ids)
-        room = room_for_output(target.context_length, target.is_encoder_decoder, len(ids))
-        settings = self.generation_config.filled(request.settings, context_tokens, room)
+        target, tokenizer, settings = self.target, self.tokenizer, request.settings
+        defaults, chat, window = self.generation_config, None, None
+        if config := self.speech:
+            settings, window = (
+                speech.settled(settings, config),
+                speech.first_window(request, config),
+            )
+            settings = settings.replace(timestamps=settings.timestamps or window.recording.is_long)
+            ids = speech.decoder_prompt(settings, config, tokenizer)
+            defaults = GenerationConfig(
+                {"max_new_tokens": target.context_length, **defaults.fields}
+            )
+        else:
+            _check_is_text(request)
+            ids = token_ids(request, chat := chat_of(request), tokenizer, target.context_length)
+        context_tokens = target.context_length - (room := self.room_after(ids))
+        settings = defaults.filled(settings, context_tokens, room)
         if settings.seed is None:  # Greedy decoding needs none, and its output then never varies.
             settings = settings.replace(seed=fresh_seed() if settings.temperature else 0)
         ends = self.end_tokens if settings.end_tokens is None else tuple(settings.end_tokens)
@@ -161,7 +213,9 @@ class RequestTokenizer:
             ends = (*ends, turn_end)
         rules = tuple(rules_for(settings, ids, context_tokens, ends))
         starts_turn = chat is not None and not chat.continues
-        tokenized = TokenizedRequest(request_id, ids, settings, ends, rules, starts_turn)
+        tokenized = TokenizedRequest(
+            request_id, ids, settings, ends, rules, starts_turn, audio=window
+        )
         _check_stops(settings, tokenizer)
         _check_fit(tokenized, target, room)
         if settings.structured_outputs or settings.predicted_output:
@@ -200,6 +254,26 @@ def samples_of(request: TokenizedRequest, count: int) -> Iterator[TokenizedReque
 def room_for_output(context: int, is_encoder_decoder: bool, prompt_tokens: int) -> int:
     """Returns the most new tokens. An encoder-decoder's decoder holds only a start token."""
     return context - (1 if is_encoder_decoder else prompt_tokens)
+
+
+def require_single_windows(requests: Iterable[TokenizedRequest]) -> None:
+    """Refuses a long recording where only its first window would be heard."""
+    for request in requests:
+        if (audio := request.audio) and audio.recording.is_long and not audio.is_alone:
+            raise InputError(
+                f"prompt {request.id!r}: {audio.recording.audio.name} lasts {request.seconds:.0f} "
+                "s, and this takes one window of audio; cut it into shorter clips"
+            )
+
+
+def _check_is_text(request: Request) -> None:
+    if isinstance(request.prompt, Audio | Window):
+        raise InputError(
+            "a path or an array of floats is audio, and the target is no speech model; give text, "
+            "token ids or messages"
+        )
+    if given := [name for name in FOR_SPEECH if vars(request.settings)[name]]:
+        raise InputError(f"{given[0]} is for a speech model, and the target is none")
 
 
 def _check_stops(settings: Settings, tokenizer: Tokenizer | None) -> None:

@@ -21,6 +21,7 @@ STUDY_FIELDS = OptionSet(
     without=[
         *("temperature", "seed", "stop", "end_tokens", "chat", "top_logprobs", "token_details"),
         *GUIDING,
+        "task",  # A study has a field of that name. A row of its file can ask for a translation.
     ],
     max_new_tokens=defaults.MAX_NEW_TOKENS,
 )

@@ -7,7 +7,7 @@ from ml_collections import ConfigDict
 
 from specjax.core.traits import learns
 from specjax.engine import Engine
-from specjax.engine.tokenizing import TokenizedRequest
+from specjax.engine.tokenizing import TokenizedRequest, require_single_windows
 from specjax.errors import InputError
 from specjax.experiments.config_fields import settings_of
 from specjax.experiments.study_models import StudyModels
@@ -51,6 +51,7 @@ class StudyInputs:
                 f"{study.target} has no tokenizer; name one in the study's `tokenizer`"
             )
         self.tokenized(self.measured + warm_up, 0.0)
+        require_single_windows(self.tokenized(study.timed, 0.0) if study.timed else ())
 
     def ngram_examples(self) -> Sequence[Example]:
         """Returns the examples of the training split in which n-grams are counted."""

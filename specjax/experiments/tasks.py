@@ -89,7 +89,7 @@ def count_cut(task: Task, fields: ConfigDict, tokenizer: Tokenizer | None) -> di
     limit, sources = fields.max_source_tokens, [example.source for example in task.examples]
     if task.tokenizer is not None:  # SeqIO has cut them already, so any that is full counts.
         limit = limit or SEQIO_SOURCE_TOKENS
-        cut = sum(len(source) >= limit for source in sources)
+        cut = sum(len(source) >= limit for source in sources if isinstance(source, Sequence))
     else:
         cut = (
             sum(len(tokenizer.encode(str(one))) > limit for one in sources)

@@ -15,6 +15,7 @@ from specjax.core.verifiers import BLOCK_NEEDS_A_CHAIN
 from specjax.drafters.heads.registry import import_method
 from specjax.drafters.model import CATCH_UP_SLOTS
 from specjax.drafters.predictor import predictor_traits
+from specjax.drafters.trimmed import draft_vocabulary
 from specjax.drafters.vocabularies import Vocabulary
 from specjax.engine.request import valid_text
 from specjax.errors import InputError
@@ -24,6 +25,7 @@ from specjax.factory.heads import greatest_depth, heads_predictor
 from specjax.factory.layer_skip import skipped_sublayers
 from specjax.models import Transformer
 from specjax.models.heads import Heads
+from specjax.models.speech import speech_config
 from specjax.options.fields import check_whole
 from specjax.options.loading import MAX_K, DraftOptions
 from specjax.system.locations import Location
@@ -230,6 +232,8 @@ class DraftConfig(DraftSpec, DraftOptions):
     ) -> Vocabulary:
         if not self.intersect_tokenizers:
             return drafters.SharedIds(model.vocab_size, target.vocab_size)
+        if speech_config(model):
+            raise InputError("a speech model drafts with its target's tokens, not an intersection")
         if ours is None or theirs is None:
             raise InputError("intersect_tokenizers needs both models to have a tokenizer")
         start = [] if model.is_encoder_decoder else theirs.encode("")
@@ -247,7 +251,7 @@ class DraftConfig(DraftSpec, DraftOptions):
             raise InputError("counting tokens in texts needs a tokenizer, and the draft has none")
         texts = map(valid_text, self.draft_vocab_texts)
         counted = map(tokenizer.encode, texts) if tokenizer else ()
-        kept = drafters.frequent_tokens(model.vocab_size, self.draft_vocab, counted)
+        kept = draft_vocabulary(model.config, self.draft_vocab, counted)
         return drafters.Trimmed.of(model, kept)
 
 

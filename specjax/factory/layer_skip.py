@@ -10,6 +10,7 @@ from specjax.core import Model, Tokens, theory
 from specjax.drafters.skip import Skipped, describe_skipped, skippable
 from specjax.errors import InputError
 from specjax.factory.samples import sample_prompts
+from specjax.models.speech import speech_config
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,8 @@ def skipped_sublayers(spec: str, model: Model, tokenizer: Tokenizer | None, k: i
         raise InputError(
             f"the search for layers to skip needs {needed}; name the layers instead, as in skip:6-"
         )
+    if speech_config(target):
+        raise InputError("the search for layers to skip has no audio; name them, as in skip:6-")
     logger.info("Searching for the sublayers to skip")
     texts = sample_prompts(target.is_encoder_decoder)[:SEARCH_PROMPTS]
     prompts = Tokens.of([tokenizer.encode(text) for text in texts])

@@ -21,6 +21,7 @@ from specjax.engine import Engine
 from specjax.errors import InputError
 from specjax.factory.compile_cache import enable_compile_cache
 from specjax.factory.draft_config import DraftConfig, draft_config_for
+from specjax.factory.encoders import require_same_audio, sharing_encoder
 from specjax.factory.factories import verifier_named
 from specjax.factory.meshes import make_mesh, partitionings
 from specjax.kernels.backend import Backend
@@ -137,7 +138,11 @@ class ModelLoader:
             require_same_tokenizer(self.target, draft)
         if config.k != 0 and name not in self._index:
             self._index[name] = len(self._checkpoints)
-            self._checkpoints.append(draft if self._abstract else draft.settled())
+            opened = draft if self._abstract else draft.settled()
+            has_weights = not self._abstract or draft.name.startswith("random:")
+            self._checkpoints.append(
+                sharing_encoder(self.target, opened) if has_weights else opened
+            )
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -272,7 +277,8 @@ def tokenizer_for(target: Checkpoint, named: Location | None) -> Tokenizer | Non
 
 
 def require_fit(target: Checkpoint, draft: Checkpoint) -> None:
-    """Raises an `InputError` if the draft is trained heads for a target of another shape."""
+    """Raises an `InputError` if the draft was made for a target of another shape or input."""
+    require_same_audio(target, draft)
     if isinstance(draft.config, HeadsConfig):
         draft.config.require_fit(target.config)
 

@@ -9,6 +9,7 @@ from specjax.families.phi3 import PHI3
 from specjax.families.qwen3 import QWEN3
 from specjax.families.smollm3 import SMOLLM3
 from specjax.families.t5 import T5
+from specjax.families.whisper import WHISPER
 
 __all__ = [
     "GEMMA2",
@@ -22,6 +23,7 @@ __all__ = [
     "QWEN3",
     "SMOLLM3",
     "T5",
+    "WHISPER",
     "Family",
     "HFConfig",
     "register",

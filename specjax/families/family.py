@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from specjax.errors import InputError
 from specjax.families.hf_config import HFConfig
-from specjax.models import Config
+from specjax.models import Config, SpeechConfig
 from specjax.system.imports import import_named
 
 
@@ -34,7 +34,11 @@ class Family:
         allows_auto_map: Whether to accept a config.json that names model code of its own, because
             this family implements the same model. That code is never run.
         random_shapes: The configs that `random:NAME` offers, by name.
-        input_kind: What a prompt is made of. Only "tokens" can be registered so far.
+        input_kind: What a prompt is made of. For "audio", `config_class` is a `SpeechConfig`.
+        generation_fields: Fields of generation_config.json that `read_config` finds among those of
+            config.json, and that `write_config` gives too.
+        convolutions: The size of each convolution's kernel, by its weight's path. Its tensor
+            [out, in, size] is our matrix [out, size * in].
         write_config: For `export`, the inverse of `read_config`, with `model_type` and
             `architectures`. It is used only where reading its result gives the same model.
         written_name: Given a config and a weight's tuple of tensor names, picks the one to write.
@@ -50,6 +54,8 @@ class Family:
     allows_auto_map: bool = False
     random_shapes: Mapping[str, Config] = dataclasses.field(default_factory=dict)
     input_kind: Literal["tokens", "audio"] = "tokens"
+    generation_fields: Sequence[str] = ()
+    convolutions: Mapping[str, int] = dataclasses.field(default_factory=dict)
     write_config: Callable[[Any], dict[str, Any]] | None = None
     written_name: Callable[[Any, Sequence[str]], str] = lambda _, names: names[0]
 
@@ -57,7 +63,9 @@ class Family:
         """Calls `read_config`, after the checks that all families share."""
         if raw.get("quantization_config"):
             raise InputError("quantised checkpoints are not supported; use the original weights")
-        has_code = re.search(r"AutoModel(ForCausalLM|ForSeq2SeqLM)\b", str(raw.get("auto_map")))
+        has_code = re.search(
+            r"AutoModelFor(CausalLM|Seq2SeqLM|SpeechSeq2Seq)\b", str(raw.get("auto_map"))
+        )
         if has_code and not self.allows_auto_map:
             raise InputError(
                 "auto_map names model code of its own, which specjax never runs; if the model is a "
@@ -89,12 +97,14 @@ def register(family: Family) -> Family:
         The same family.
 
     Raises:
-        InputError: If the family's input is not tokens.
+        InputError: If the family's `input_kind` does not suit its `config_class`.
     """
-    if family.input_kind != "tokens":
+    if family.input_kind != (
+        "audio" if issubclass(family.config_class, SpeechConfig) else "tokens"
+    ):
         raise InputError(
-            f"the family {family.model_type!r} takes {family.input_kind} as its input, but specjax "
-            "can only run models whose input is tokens"
+            f"the family {family.model_type!r} takes {family.input_kind} as its input; a family "
+            "takes audio if its config_class is a SpeechConfig, and otherwise tokens"
         )
     _FAMILIES[family.model_type] = family
     return family

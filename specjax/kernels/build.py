@@ -31,6 +31,8 @@ KERNELS = (
     "Normalise",
     "Rows",
     "Attend",
+    "PackPanels",
+    "AttendToPanels",
     "Store",
     "Move",
     "Forward",

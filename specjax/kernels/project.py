@@ -40,6 +40,7 @@ def native_project(
     activation: str | None = None,
     residual: jax.Array | None = None,
     head_size: int | None = None,
+    real: jax.Array | None = None,
 ) -> Sequence[jax.Array]:
     """Normalises `x`, multiplies it by each matrix, and applies the steps that follow.
 
@@ -57,6 +58,7 @@ def native_project(
             the result is then multiplied by the second output, as in a gated MLP.
         residual: [..., outputs] to add to the first output.
         head_size: The size of a head, if the rotation covers only its first D numbers.
+        real: [...] bool. A row that is not real is padding, which costs nothing and gives zeros.
 
     Returns:
         A float32 array [..., outputs] for each matrix.
@@ -74,6 +76,7 @@ def native_project(
     arguments = [_sized(one, x.shape[-1:]) for one in (norm.weight, norm.bias)]
     arguments += [_sized(one, (*rows, 1, half)) for one in (cos, sin)]
     arguments.append(_sized(residual, (*rows, first)))
+    arguments.append(np.zeros(0, bool) if real is None else _sized(real, rows))
     for matrix, scale in zip(matrices, scales, strict=True):
         values = matrix.weight.values if isinstance(matrix.weight, Quantized) else matrix.weight
         arguments += [values, *(_sized(one, (matrix.outputs,)) for one in (scale, matrix.bias))]

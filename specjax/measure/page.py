@@ -1,12 +1,15 @@
 """`bench --report`: one self-contained page, with the speed-up, the check and sample outputs."""
 
 import importlib.resources
+import os
 from collections.abc import Sequence
 
 import jinja2
 
+from specjax.checkpoints import Tokenizer
 from specjax.engine import Engine, Request
 from specjax.engine.token_details import as_html
+from specjax.engine.tokenizing import TokenizedRequest
 from specjax.errors import InputError
 from specjax.measure.benchmark import BenchReport
 from specjax.measure.exactness import CheckReport
@@ -39,7 +42,7 @@ def page(
     plain, drafted = (one.generate(some) for one in (engine.replace(drafter=None), engine))
     samples = [
         {
-            "prompt": tokenizer.decode(row.prompt) if tokenizer else " ".join(map(str, row.prompt)),
+            "prompt": _shown(row, tokenizer),
             "plain": slow.text if tokenizer else " ".join(map(str, slow.tokens)),
             "coloured": as_html(engine.request_tokenizer.describe(row, fast)),
             "same": slow.tokens == fast.tokens,
@@ -53,3 +56,10 @@ def page(
     return template.render(
         title=title, bench=bench, check=check, verdict=verdict(check), samples=samples
     )
+
+
+def _shown(row: TokenizedRequest, tokenizer: Tokenizer | None) -> str:
+    if window := row.audio:
+        name = os.path.basename(window.recording.audio.name)
+        return f"{name}, from {window.seconds_at(0):.0f} s"
+    return tokenizer.decode(row.prompt) if tokenizer else " ".join(map(str, row.prompt))

@@ -14,7 +14,7 @@ from specjax.core.traits import depth_of, drafter_traits
 from specjax.engine import Engine
 from specjax.engine.batch import stages_of
 from specjax.engine.packing import Shape
-from specjax.engine.tokenizing import TokenizedRequest, room_for_output
+from specjax.engine.tokenizing import TokenizedRequest
 from specjax.measure.costs import draft_cost_ratio, within_loop
 from specjax.system.progress import progress
 
@@ -65,9 +65,9 @@ def time_rounds(
         For each engine, the cost at each of its lengths.
     """
     engines = [engine.replace(batch_size=1) for engine in engines]
-    plain, target = engines[0].replace(drafter=None), engines[0].target
+    plain = engines[0].replace(drafter=None)
     block = 1 + max(map(max, ks))
-    room = room_for_output(target.context_length, target.is_encoder_decoder, len(request.prompt))
+    room = plain.request_tokenizer.room_after(request.prompt)
     skipped = max(0, min(output_tokens // 2, room - (ROUNDS_PER_CALL + 1) * block))
     rounds = ROUNDS_PER_CALL if room >= ROUNDS_PER_CALL * block else 1
     # Nothing may end the row, or later rounds would cost nothing.

@@ -1,4 +1,4 @@
-"""T5, Llama and GPT-2 as flax.nnx modules, whose weights get their values from `checkpoints`."""
+"""The networks, as flax.nnx modules whose weights get their values from `checkpoints`."""
 
 from specjax.models.config import Config
 from specjax.models.gpt2 import GPT2, GPT2Config
@@ -7,13 +7,16 @@ from specjax.models.llama import Llama, LlamaConfig
 from specjax.models.partitioning import Partitioning
 from specjax.models.positions import RopeScaling
 from specjax.models.shapes import SHAPES
+from specjax.models.speech import AudioPrompt, SpeechConfig
 from specjax.models.t5 import T5, T5Config
 from specjax.models.transformer import Transformer
+from specjax.models.whisper import Whisper, WhisperConfig
 
 __all__ = [
     "GPT2",
     "SHAPES",
     "T5",
+    "AudioPrompt",
     "Config",
     "GPT2Config",
     "Llama",
@@ -21,6 +24,9 @@ __all__ = [
     "Norm",
     "Partitioning",
     "RopeScaling",
+    "SpeechConfig",
     "T5Config",
     "Transformer",
+    "Whisper",
+    "WhisperConfig",
 ]

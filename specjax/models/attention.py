@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from specjax.kernels.dispatch import attend
 from specjax.kernels.masks import AttentionMask
+from specjax.kernels.panel_attention import panel_attention, panels_of
 from specjax.kernels.store import KeysValues
 from specjax.models.joining import Sublayer
 from specjax.models.layer_cache import LayerCache
@@ -57,6 +58,7 @@ class Attention(Sublayer):
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     score_cap: float | None = None  # A soft cap on the scores, as Gemma 2 has.
+    packs_keys: bool = False  # It attends to a whole encoder, with `panel_attention` if native.
 
     def __init__(
         self,
@@ -118,7 +120,8 @@ class Attention(Sublayer):
         Returns:
             `x` plus the attention's output, and the updated cache if there is one.
         """
-        queries, *keys_values = self.project(x, norm, inputs.rotation, "query", "key", "value")
+        names, real = ("query", "key", "value"), inputs.mask.real
+        queries, *keys_values = self.project(x, norm, inputs.rotation, *names, real=real)
         x = x if residual is None else residual
         if cache is None or first_slot is None:
             return self._attend(x, queries, self._as_cache(keys_values), inputs), None
@@ -134,7 +137,7 @@ class Attention(Sublayer):
         layer: jax.Array | None = None,
     ) -> jax.Array:
         """Returns `x` plus its attention to an encoder's keys and values; see `__call__`."""
-        (queries,) = self.project(x, norm, None, "query")
+        (queries,) = self.project(x, norm, None, "query", real=inputs.mask.real)
         return self._attend(x, queries, cross_cache, inputs, layer, partly_filled=layer is not None)
 
     def remember(
@@ -154,7 +157,12 @@ class Attention(Sublayer):
         return self._as_cache(self.project(encoded, None, None, "key", "value"))
 
     def project(
-        self, x: jax.Array, norm: Norm | None, rotation: Rotation | None, *names: str
+        self,
+        x: jax.Array,
+        norm: Norm | None,
+        rotation: Rotation | None,
+        *names: str,
+        real: jax.Array | None = None,
     ) -> Sequence[jax.Array]:
         """Returns the named projections of `x`. A fused matrix computes all of its own."""
         asked = len(names)
@@ -166,6 +174,7 @@ class Attention(Sublayer):
             norm,
             tuple(one for one in map(norms.get, names) if one is not None),
             rotation,
+            real=real,
             head_size=self.head_size,
             gain=self.scale if names[0] == "query" else 1.0,
             backend=self.backend,
@@ -181,6 +190,20 @@ class Attention(Sublayer):
         layer: jax.Array | None = None,
         partly_filled: bool = False,
     ) -> jax.Array:
+        if self._has_panels:
+            mixed = panel_attention(self._heads(queries), cache.buffers, inputs.mask)
+        else:
+            mixed = self._masked(queries, cache, inputs, layer, partly_filled)
+        return add_to_residual(x, self.output, mixed.reshape(queries.shape), self, inputs.mask.real)
+
+    def _masked(
+        self,
+        queries: jax.Array,
+        cache: LayerCache,
+        inputs: AttentionInputs,
+        layer: jax.Array | None,
+        partly_filled: bool,
+    ) -> jax.Array:
         kernel: Callable[..., jax.Array] = functools.partial(
             attend, self.backend, partly_filled, cap=self.score_cap
         )
@@ -189,8 +212,7 @@ class Attention(Sublayer):
         bias = inputs.bias
         if bias is not None and bias.shape[-1] < cache.slots:  # The keys were padded to tiles.
             bias = jnp.pad(bias, [(0, 0)] * 3 + [(0, cache.slots - bias.shape[-1])])
-        mixed = kernel(self._heads(queries), cache.buffers, inputs.mask, bias, layer)
-        return add_to_residual(x, self.output, mixed.reshape(queries.shape), self)
+        return kernel(self._heads(queries), cache.buffers, inputs.mask, bias, layer)
 
     def _shard_mapped(self, kernel: Callable, inputs: AttentionInputs, stacked: bool) -> Callable:
         """The compiler cannot partition a fused kernel, so each device calls it on its shard."""
@@ -205,8 +227,14 @@ class Attention(Sublayer):
         )
 
     def _as_cache(self, keys_values: Sequence[jax.Array]) -> LayerCache:
+        if self._has_panels:
+            return LayerCache(panels_of(self._by_head(keys_values)), self.backend)
         cache = LayerCache.holding(self.backend, self._by_head(keys_values), self._dtype)
         return self.sharded(cache)
+
+    @property
+    def _has_panels(self) -> bool:
+        return self.packs_keys and self.backend.is_native
 
     @property
     def _dtype(self) -> DTypeLike:

@@ -91,7 +91,7 @@ class Block(nnx.Module):
 
         x, cache = unless_skipped(0, attention, (x, cache))
         x = unless_skipped(1, cross_attention, x)
-        return unless_skipped(2, lambda x: self.mlp(x, self.mlp_norm), x), cache
+        return unless_skipped(2, lambda x: self.mlp(x, self.mlp_norm, inputs.mask.real), x), cache
 
     @jax.jit
     def remember_source(self, encoded: jax.Array) -> LayerCache:

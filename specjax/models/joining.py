@@ -35,13 +35,16 @@ class Joined(nnx.Module):
     def __init__(self, layers: dict[str, Linear], shards: int) -> None:
         self.names, self.shards = tuple(layers), shards
         self.sizes = tuple(layer.outputs for layer in layers.values())
-        self.linear = copy.copy(layers[self.names[0]])
+        # Whisper's keys have no bias. They get zeros, in the shape of the last layer's.
+        self.unbiased = tuple(name for name, layer in layers.items() if layer.bias is None)
+        self.linear = copy.copy(layers[self.names[-1]])
         self.linear.outputs = sum(self.sizes)
         for name, from_end in _OUTPUT_AXES.items():
-            if (first := getattr(self.linear, name)) is not None:
-                arrays = [getattr(layer, name).get_value() for layer in layers.values()]
+            if (last := getattr(self.linear, name)) is not None:
+                own = (getattr(layer, name) for layer in layers.values())
+                arrays = [_zeros_like(last) if one is None else one.get_value() for one in own]
                 whole = _joined(arrays, arrays[0].ndim - from_end, shards)
-                setattr(self.linear, name, nnx.Param(whole, logical_axes=first.logical_axes))
+                setattr(self.linear, name, nnx.Param(whole, logical_axes=last.logical_axes))
 
     def __call__(self, x: jax.Array, scale: jax.Array | None = None) -> list[jax.Array]:
         """Returns each layer's output. `scale` is as in `Linear`."""
@@ -112,8 +115,14 @@ def weights_apart(network: nnx.Module) -> dict[str, Weight]:
             owner = ".".join(map(str, path[:-1]))
             if (array := weights.pop(f"{owner}.joined.linear.{kind}", None)) is not None:
                 parts = zip(node.names, node.split(array, array.ndim - from_end), strict=True)
-                weights |= {f"{owner}.{name}.{kind}": part for name, part in parts}
+                absent = node.unbiased if kind == "bias" else ()
+                weights |= {f"{owner}.{n}.{kind}": part for n, part in parts if n not in absent}
     return weights
+
+
+def _zeros_like(weight: nnx.Param) -> Any:
+    value = weight.get_value()
+    return value if isinstance(value, jax.ShapeDtypeStruct) else jnp.zeros_like(value)
 
 
 def _shards(layer: Linear) -> int:

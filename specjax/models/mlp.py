@@ -36,8 +36,8 @@ class MLP(Sublayer):
         self.up = Linear(dtype, bias, mlp=hidden, embed=width)
         self.down = Linear(dtype, bias, embed=width, mlp=hidden)
 
-    def __call__(self, x: jax.Array, norm: Norm) -> jax.Array:
-        """Returns x + mlp(norm(x)), for `x` of shape [B, N, width]."""
+    def __call__(self, x: jax.Array, norm: Norm, real: jax.Array | None = None) -> jax.Array:
+        """Returns x + mlp(norm(x)), for `x` of shape [B, N, width]. `real` is `Projection`'s."""
         linears = self.linears(*self.joinable)
-        hidden = Projection(linears, norm, activation=self.activation, backend=self.backend)(x)[0]
-        return add_to_residual(x, self.down, hidden, self)
+        up = Projection(linears, norm, real=real, activation=self.activation, backend=self.backend)
+        return add_to_residual(x, self.down, up(x)[0], self, real)

@@ -11,10 +11,10 @@ BYTES = {"int8": 1.0, "int4": 0.6}  # For each weight of a large model, on avera
 def precisions(model: nnx.Module, quantize: str, backend: Backend) -> dict[str, str]:
     """Returns "int8" or "int4" for each weight that is rounded, by its path.
 
-    Under int4, the LM head and attention's values stay in int8: they are few, and do the most harm.
-    An accelerator joins the values to the queries and keys, so there they are in int4 like those.
+    Under int4, the LM head, convolutions and attention's values stay in int8: they are few, and do
+    the most harm. An accelerator joins the values to the queries and keys, so there they are int4.
     """
-    sensitive = {"head"} if backend.straight_line else {"head", "value"}
+    sensitive = {"head", "conv1", "conv2"} | (set() if backend.straight_line else {"value"})
     return {
         ".".join(map(str, (*path, "weight"))): "int8" if sensitive & {*path[-1:]} else quantize
         for path, node in nnx.iter_graph(model)

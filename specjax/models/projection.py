@@ -36,6 +36,8 @@ class Projection(struct.PyTreeNode):
         rotation: RoPE, applied to every output but the last, which holds the values.
         head_size: The size of those outputs' heads, of which RoPE may rotate just a part.
         residual: Added to the first output, after `gain` and `activation`.
+        real: [B, N] bool, or None. The outputs at other places are undefined. The native kernel
+            skips rows of zeros, and needs this only where biases keep padding from being zero.
         gain: Multiplies the first output.
         activation: Applied to the first output, which is then multiplied by a second, if any.
         partitioning: How the layers are sharded.
@@ -47,6 +49,7 @@ class Projection(struct.PyTreeNode):
     head_norms: tuple[Norm, ...] = ()
     rotation: Rotation | None = None
     residual: jax.Array | None = None
+    real: jax.Array | None = None
     head_size: int | None = struct.field(pytree_node=False, default=None)
     gain: float = struct.field(pytree_node=False, default=1.0)
     activation: str | None = struct.field(pytree_node=False, default=None)
@@ -75,10 +78,12 @@ def watching(watcher: Watcher) -> Iterator[None]:
         _watcher.reset(token)
 
 
-def add_to_residual(x: jax.Array, linear: Linear, inner: jax.Array, owner: Sublayer) -> jax.Array:
+def add_to_residual(
+    x: jax.Array, linear: Linear, inner: jax.Array, owner: Sublayer, real: jax.Array | None = None
+) -> jax.Array:
     """Returns x + linear(inner). On a mesh, this is the sublayer's one all-reduce."""
     steps = Projection(
-        (linear,), residual=x, partitioning=owner.partitioning, backend=owner.backend
+        (linear,), residual=x, real=real, partitioning=owner.partitioning, backend=owner.backend
     )
     if owner.output_norm is None:
         return steps(inner)[0]
@@ -141,7 +146,8 @@ def _natively(steps: Projection, x: jax.Array) -> list[jax.Array]:
         matrices[index] = matrices[index]._replace(head_norm=_norm_params(head_norm))
     norm = None if steps.norm is None else _norm_params(steps.norm)
     after = (steps.rotation, steps.gain, steps.activation, steps.residual, steps.head_size)
-    return list(native_project(x, matrices, norm, *after))
+    has_bias = any(one is not None and one.bias is not None for one in (norm, *matrices))
+    return list(native_project(x, matrices, norm, *after, steps.real if has_bias else None))
 
 
 @functools.partial(_with_gradient_of, Norm.__call__)

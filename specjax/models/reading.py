@@ -63,7 +63,7 @@ def read(
     """
     encoded, encoder = model.encode(prompt, recompute), None
     if encoded is not None:
-        encoder = encoded, AttentionInputs(AttentionMask(text.mask, prompt.length))
+        encoder = encoded, AttentionInputs(AttentionMask(text.mask, prompt.encoded_length))
     positions = jnp.arange(text.ids.shape[1])[None]
     inputs = model.attention_inputs(Placement.causal(positions, text.mask))
 

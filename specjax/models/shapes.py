@@ -1,10 +1,13 @@
 """The configs of well-known models, which the built-in families offer as `random:SHAPE`."""
 
+from typing import Any
+
 from specjax.models.config import Config
 from specjax.models.gpt2 import GPT2Config
 from specjax.models.llama import LlamaConfig
 from specjax.models.positions import RopeScaling
 from specjax.models.t5 import T5Config
+from specjax.models.whisper import WhisperConfig
 
 TINY_VOCAB = 264  # The byte tokenizer's 259 ids, padded to a multiple of 8.
 
@@ -24,6 +27,26 @@ def _llama3(
 def _chinchilla(width: int, mlp_width: int, layers: int, heads: int) -> LlamaConfig:
     """A stand-in: Chinchilla's width, depth and heads in the Llama block, with as many weights."""
     return LlamaConfig(32000, width, mlp_width, layers, heads, heads, 128, context_length=2048)
+
+
+def _whisper(width: int, encoder_layers: int, layers: int, **fields: Any) -> WhisperConfig:
+    """Like the multilingual models, with English and German as the only languages."""
+    start = fields.pop("start_token", 50258)
+    special = fields.pop("special", 105)  # The tokens from the start token to the timestamps.
+    usual: dict[str, Any] = {"vocab_size": 51865, "mlp_width": 4 * width, "heads": width // 64}
+    return WhisperConfig(
+        width=width,
+        encoder_layers=encoder_layers,
+        layers=layers,
+        end_token=start - 1,
+        start_token=start,
+        languages=("en", "de"),
+        language_tokens=(start + 1, start + 2),
+        task_tokens=(start + special - 4, start + special - 5),
+        previous_token=start + special - 2,
+        no_timestamps_token=start + special,
+        **usual | fields,
+    )
 
 
 T5_SHAPES = {
@@ -48,4 +71,14 @@ GPT2_SHAPES = {
     "gpt2-tiny": GPT2Config(TINY_VOCAB, 64, 128, layers=2, heads=4),
     "gpt2-small": GPT2Config(50257, 768, 3072, layers=12, heads=12),
 }
-SHAPES: dict[str, Config] = {**T5_SHAPES, **LLAMA_SHAPES, **GPT2_SHAPES}
+_LARGE_V3 = {"vocab_size": 51866, "special": 106, "mel_bins": 128}
+# Bytes, ten special tokens, and the timestamps of a window of two seconds.
+_TOY = {"vocab_size": 376, "start_token": 260, "special": 8, "frames": 200, "latest_start": 10}
+WHISPER_SHAPES = {
+    "whisper-toy": _whisper(64, 2, 2, heads=4, mlp_width=128, context_length=128, **_TOY),
+    "whisper-tiny": _whisper(384, 4, 4),
+    "whisper-small": _whisper(768, 12, 12),
+    "whisper-large": _whisper(1280, 32, 32, **_LARGE_V3),
+    "distil-whisper-large": _whisper(1280, 32, 2, **_LARGE_V3),
+}
+SHAPES: dict[str, Config] = {**T5_SHAPES, **LLAMA_SHAPES, **GPT2_SHAPES, **WHISPER_SHAPES}

@@ -12,13 +12,13 @@ from specjax.core.records import Prefill, Tokens
 from specjax.kernels.masks import AttentionMask
 from specjax.models.attention import Attention, AttentionInputs
 from specjax.models.blocks import Block, Stacked, Unrolled
-from specjax.models.cache import CrossKVCache, Placement, Prefix
+from specjax.models.cache import Placement, Prefix
 from specjax.models.config import Config
 from specjax.models.layers import Embedding, Linear, Norm
 from specjax.models.mlp import MLP
 from specjax.models.positions import relative_buckets
 from specjax.models.projection import normed
-from specjax.models.transformer import Transformer
+from specjax.models.transformer import EncoderDecoder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +59,7 @@ class T5Config(Config):
         return T5(self, dtype)
 
 
-class T5(Transformer):
+class T5(EncoderDecoder):
     """An encoder-decoder with RMS norms and relative position biases (Raffel et al., 2020)."""
 
     config: T5Config
@@ -86,10 +86,6 @@ class T5(Transformer):
         self.final_norm = norm()
         self.head = Linear(dtype, vocab=c.vocab_size, embed=c.width)
 
-    @property
-    def is_encoder_decoder(self) -> bool:
-        return True
-
     def context(self, prompt: Tokens) -> Tokens:
         ones = jnp.ones(len(prompt.ids), jnp.int32)
         return Tokens(self.config.start_token * ones[:, None], ones)
@@ -102,24 +98,6 @@ class T5(Transformer):
         x = self.embed(source, positions)
         x, _ = self.encoder.forward(x, [inputs] * len(self.encoder), None, (), recompute)
         return normed(self.encoder_norm, x, self.is_native)
-
-    @property
-    def chunk_size(self) -> None:
-        """The encoder reads both ways, so it reads a prompt whole."""
-
-    def prefill(self, prompt: Tokens, room: int, hidden_layers: tuple[int, ...] = ()) -> Prefill:
-        return self.resume(self.read_prefix(None, prompt), prompt, room, hidden_layers)
-
-    def empty_prefix(self, slots: int, hidden_layers: tuple[int, ...]) -> None:
-        """The encoder starts from nothing."""
-
-    def read_prefix(
-        self, prefix: Prefix | None, prompt: Tokens, chunks: object = 1, hidden_layers: tuple = ()
-    ) -> Prefix:
-        """Encodes the prompts, and computes every layer's cross-attention keys and values."""
-        encoded = self.encode(prompt)
-        cache = CrossKVCache(self.blocks.remember_source(encoded), prompt.length)
-        return Prefix(cache, encoded=encoded)
 
     def resume(
         self, prefix: Prefix, prompt: Tokens, room: int, hidden_layers: tuple[int, ...]

@@ -29,7 +29,7 @@ class Transformer(Network):
     """A decoder stack, which implements `core.Model`.
 
     A family sets the attributes below, and overrides `embed` or `attention_inputs` to encode
-    positions. An encoder-decoder also overrides `prefill`, `context` and `encode`.
+    positions.
     """
 
     embedding: Embedding | None  # None when tied to the head.
@@ -160,6 +160,9 @@ class Transformer(Network):
             skipped,
         )
         states[depth] = self.head_input(x if only is None else rows.take(x, only))
+        if self.is_native and self.final_norm.bias is not None:  # The head then skips padding.
+            real = tokens.mask if only is None else rows.take(tokens.mask, only)
+            states[depth] = jnp.where(real[..., None], states[depth], 0)
         logits = self.lm_head(states[depth])
         return Output(logits, tuple(states[i] for i in wanted)), cache.replace(layers=layers)
 
@@ -232,6 +235,33 @@ class Transformer(Network):
 
     def empty_cache(self, batch: int, slots: int, source: CrossKVCache | None = None) -> KVCache:
         return KVCache(self.blocks.empty_cache(batch, slots), jnp.zeros(batch, jnp.int32), source)
+
+
+class EncoderDecoder(Transformer):
+    """A model whose blocks attend to an encoder. A family adds `encode`, `context` and `resume`."""
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return True
+
+    @property
+    def chunk_size(self) -> None:
+        """The encoder reads both ways, so it reads a prompt whole."""
+
+    def prefill(self, prompt: Tokens, room: int, hidden_layers: tuple[int, ...] = ()) -> Prefill:
+        return self.resume(self.read_prefix(None, prompt), prompt, room, hidden_layers)
+
+    def empty_prefix(self, slots: int, hidden_layers: tuple[int, ...]) -> None:
+        """The encoder starts from nothing."""
+
+    def read_prefix(
+        self, prefix: Prefix | None, prompt: Tokens, chunks: object = 1, hidden_layers: tuple = ()
+    ) -> Prefix:
+        """Encodes the prompts, and computes every layer's cross-attention keys and values."""
+        encoded = self.encode(prompt)
+        assert encoded is not None
+        cache = CrossKVCache(self.blocks.remember_source(encoded), prompt.encoded_length)
+        return Prefix(cache, encoded=encoded)
 
 
 def look_up(table: Embedding | Linear, ids: jax.Array, partitioning: Partitioning) -> jax.Array:

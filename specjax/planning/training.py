@@ -1,5 +1,6 @@
 """Compiles a training run's programs for devices that need not be here."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -11,13 +12,14 @@ from specjax.checkpoints.kernel_choice import default_backend
 from specjax.checkpoints.loading import outline_model
 from specjax.drafters.heads.losses import DistillBatch
 from specjax.engine import Engine
-from specjax.engine.packing import shape_for
+from specjax.engine.packing import FILLER, shape_for
 from specjax.models import Config, Partitioning
 from specjax.models.heads import HeadsConfig
+from specjax.models.speech import speech_config
 from specjax.planning.compiled import memory_beside_weights
 from specjax.training.assembly import assemble, layout_for, output_spec
 from specjax.training.loader import batch_rows
-from specjax.training.padding import padded
+from specjax.training.padding import padded, padded_prompts
 from specjax.training.recipe import Recipe
 from specjax.training.teacher import score_text, with_recorder
 
@@ -57,7 +59,9 @@ def training_memory(
         return jax.tree.map(one, tree)
 
     rows = batch_rows(recipe, layout.row_groups)
-    texts = prompt, output = declared([padded([[0] * count], rows) for count in tokens], "batch")
+    longest = dataclasses.replace(FILLER, prompt=[0] * tokens[0])
+    prompts = padded_prompts([longest], rows, speech_config(target))
+    texts = prompt, output = declared([prompts, padded([[0] * tokens[1]], rows)], "batch")
     batch, beside = jax.eval_shape(DistillBatch.one_hot, *texts), [0]
     if has_teacher:
         spec = output_spec(config, target_config, recipe, 0.0)

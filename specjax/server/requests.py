@@ -54,6 +54,8 @@ class RequestReader:
         self, body: ChatGeneration | TextGeneration, calling: ToolCalling | None
     ) -> list[TokenizedRequest]:
         """Returns a row for each choice. They have the seeds that `generate` would give them."""
+        if self._rows.speech:  # It would take a client's text for the path of a file here.
+            raise ApiError("a speech model answers at /v1/audio/transcriptions", "model")
         given = self._sampling(body) | _guidance(body, calling)
         given["top_logprobs"] = "logprobs", body.top or 0
         if isinstance(body, ChatGeneration):

@@ -23,6 +23,7 @@ from specjax.server.errors import ApiError, Json, as_api_error
 from specjax.server.guard import Guard
 from specjax.server.metrics import Metrics
 from specjax.server.requests import RequestReader
+from specjax.server.transcriptions import Transcriptions
 
 Body = TypeVar("Body", bound=protocol.ForModel)
 
@@ -44,6 +45,7 @@ def create_app(
     options: ServerOptions,
     reader: RequestReader,
     completions: Completions,
+    transcriptions: Transcriptions,
     metrics: Metrics,
 ) -> FastAPI:
     """Makes the application. `root` is the name by which the target was loaded."""
@@ -72,6 +74,19 @@ def create_app(
     async def text(request: Request) -> Response:
         body = await read(request, protocol.TextGeneration)
         return _Answer(functools.partial(completions.answer, body))
+
+    async def speech(request: Request, task: str) -> Response:
+        async with transcriptions.uploaded(request) as form:
+            require_model(str(form.get("model") or name))
+            return await transcriptions.answer(request, form, task)
+
+    @app.post("/v1/audio/transcriptions")
+    async def transcription(request: Request) -> Response:
+        return await speech(request, "transcribe")
+
+    @app.post("/v1/audio/translations")
+    async def translation(request: Request) -> Response:
+        return await speech(request, "translate")
 
     @app.get("/v1/models")
     async def models() -> Response:

@@ -16,6 +16,7 @@ from specjax.server.completions import Completions
 from specjax.server.metrics import Metrics
 from specjax.server.requests import RequestReader
 from specjax.server.routes import create_app
+from specjax.server.transcriptions import Transcriptions
 from specjax.server.warm_up import warm_up
 from specjax.server.worker import Worker
 
@@ -31,17 +32,18 @@ class Server:
         target, self._name = engine.target, options.served_model_name or root
         lengths = options.prompt_tokens, options.max_new_tokens
         prompt, new_tokens = (min(length, target.context_length) for length in lengths)
-        self._engine, self._smallest = (
-            engine,
-            shape_for(1, prompt, new_tokens, 1, 1)._replace(hint=HINT),
-        )
+        smallest = shape_for(1, prompt, new_tokens, 1, 1)._replace(hint=HINT)
+        if engine.request_tokenizer.speech:  # Its prompt is a few tokens, and it has no hints.
+            smallest = shape_for(1, 1, target.context_length, 1, 1)
+        self._engine, self._smallest = engine, smallest
         reader = RequestReader(engine, options.max_new_tokens)
         metrics = Metrics(self._name, depth_of(engine.drafter))
         self._worker = Worker(engine, self._smallest, metrics)
         spelling = Spelling(reader.tokenizer, target.vocab_size)
         capacity = engine.batch_size + options.max_queue
         completions = Completions(self._name, reader, spelling, self._worker, capacity)
-        app = create_app(target, root, options, reader, completions, metrics)
+        transcriptions = Transcriptions(engine, self._worker, capacity)
+        app = create_app(target, root, options, reader, completions, transcriptions, metrics)
         self._http = uvicorn.Server(
             uvicorn.Config(
                 app,

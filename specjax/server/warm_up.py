@@ -2,12 +2,17 @@
 
 import itertools
 
+import numpy as np
+
+from specjax.audio import Audio
 from specjax.engine import Engine, Request, Scheduler, Settings
 from specjax.engine.packing import Shape, coarse
 from specjax.engine.scheduler import PATIENCE
+from specjax.engine.speech import in_windows
 from specjax.system.progress import progress
 
 PROMPT = [0, 0]
+SILENCE = Audio(np.zeros(1))
 # A CPU has one program for all of these, and an accelerator one for each.
 SAMPLING = ({"temperature": 0}, {"temperature": 1}, {"temperature": 1, "top_p": 0.9})
 
@@ -22,6 +27,8 @@ def warm_up(engine: Engine, smallest: Shape) -> None:
     }
     most = min(smallest.new_tokens, engine.target.context_length - len(PROMPT))
     endless = Request(PROMPT, Settings(max_new_tokens=most, end_tokens=()))
+    if engine.request_tokenizer.speech:
+        [[endless]] = in_windows([Request(SILENCE, Settings(end_tokens=()))], engine.runner.speech)
     changes = list(itertools.product(sorted(counts.values()), repeat=2))
     with progress("Compiling", len(changes)) as advance:
         for before, after in changes:

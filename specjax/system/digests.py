@@ -11,11 +11,18 @@ import json
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from specjax.system.imports import import_named
+
+
+@runtime_checkable
+class Digested(Protocol):
+    """Something that is too large for JSON, such as a recording."""
+
+    def content_digest(self) -> str: ...
 
 
 def canonical(value: Any) -> Any:
@@ -26,6 +33,8 @@ def canonical(value: Any) -> Any:
     """
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
+    if not isinstance(value, str | int | float | list | tuple) and isinstance(value, Digested):
+        return value.content_digest()
     if dataclasses.is_dataclass(value):
         value = fields_in_use(value)
     if isinstance(value, Mapping):

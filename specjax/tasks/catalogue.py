@@ -32,6 +32,7 @@ _TEXT_METRICS = {
     "rouge": metrics.rouge,
     "exact_match": metrics.exact_match,
     "final_number": metrics.gsm8k_accuracy,
+    "wer": metrics.word_error_rate,
 }
 _TEXT_TASKS = {
     "wmt_ende": (data_sets.WMT_ENDE, templates.TRANSLATE, "bleu"),
@@ -40,7 +41,7 @@ _TEXT_TASKS = {
     "gsm8k": (data_sets.GSM8K, templates.SOLVE, "final_number"),
 }
 _CODE_TASKS = {"humaneval": data_sets.HUMANEVAL, "mbpp": data_sets.MBPP}
-TASKS = (*_TEXT_TASKS, *_CODE_TASKS, "spec_bench", "mt_bench", "file:PATH")
+TASKS = (*_TEXT_TASKS, *_CODE_TASKS, "spec_bench", "mt_bench", "speech", "file:PATH")
 
 
 def load_task(
@@ -71,9 +72,9 @@ def load_task(
         data_dir: A folder of JSON Lines files to read, in place of a download.
         home: A mirror to download from, in place of the data set's public home.
         shots: How many solved examples come before each prompt, in the style "few_shot".
-        metric: For a file only, against each row's `target`: "bleu", "rouge", "exact_match" or
-            "final_number"; or a `function(answer, reference)`, itself or as "package.module:name",
-            whose mean is the score.
+        metric: For a file only, against each row's `target`: "bleu", "rouge", "exact_match",
+            "final_number" or "wer"; or a `function(answer, reference)`, itself or as
+            "package.module:name", whose mean is the score.
         run_code: Whether generated code may be run, or the `Limits` to run it under. HumanEval
             has no metric without it.
         allow_unconfined_code: Whether it may run with all of the user's rights, on a machine
@@ -121,6 +122,13 @@ def load_task(
         examples = [dataclasses.replace(e, category=None) for e in questions if e.category == name]
         if not examples:
             raise InputError("this copy of Spec-Bench has none of MT-Bench's questions")
+    elif name == "speech":
+        if not data_dir:
+            raise InputError(
+                f"speech is read from speech_{split}.jsonl in a data_dir, with the fields audio "
+                "and target; scripts/speech_data DIR makes such a folder"
+            )
+        examples, metric = _from_file(f"{data_dir}/speech_{split}.jsonl", split != "train"), "wer"
     elif name.startswith("file:"):
         examples = _from_file(name.removeprefix("file:"), needs_reference=metric is not None)
     else:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from specjax.errors import InputError
+from specjax.system.extras import require
 from specjax.system.intervals import Interval, bootstrap
 
 # A minus sign counts unless it joins two things, as in 3-4. Commas group thousands.
@@ -80,6 +82,38 @@ def rouge(references: Sequence[str], answers: Sequence[Sequence[str]]) -> dict[s
         kind: _with_interval([[100 * one[kind].fmeasure for one in row] for row in scores], np.mean)
         for kind in kinds
     }
+
+
+def word_error_rate(
+    references: Sequence[str], answers: Sequence[Sequence[str]]
+) -> dict[str, Score]:
+    """Computes all substitutions, deletions and insertions over all the references' words.
+
+    Case and punctuation do not count. Numbers do, so "5" is an error for "five". The arguments are
+    those of `bleu`.
+
+    Returns:
+        The score, under "wer". Lower is better.
+    """
+    jiwer = require("jiwer", "audio")
+
+    def words(text: str) -> str:
+        letters = re.sub("['’]", "", unicodedata.normalize("NFKC", text).casefold())
+        kept = (" " if unicodedata.category(one)[0] in "PSC" else one for one in letters)
+        return " ".join("".join(kept).split())
+
+    def counts(reference: str, samples: Sequence[str]) -> list[int]:
+        said, heard = words(reference), list(map(words, samples))
+        if not said:
+            return [len(" ".join(heard).split()), 0]
+        found = jiwer.process_words([said] * len(heard), heard)
+        errors = found.substitutions + found.deletions + found.insertions
+        return [errors, len(said.split()) * len(heard)]
+
+    def combine(rows: np.ndarray) -> float:
+        return 100 * rows[:, 0].sum() / max(1, rows[:, 1].sum())
+
+    return {"wer": _with_interval(list(map(counts, references, answers)), combine)}
 
 
 def mean_of(

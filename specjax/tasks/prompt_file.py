@@ -1,10 +1,12 @@
 """Turns the rows of a user's file into requests."""
 
 import dataclasses
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from specjax.audio import Audio
 from specjax.engine import Request
 from specjax.engine.seeds import seed_at
 from specjax.errors import InputError
@@ -46,6 +48,7 @@ class PromptFile:
 
     def __init__(self, path: str | Path, settings: Settings, has_answers: bool = False) -> None:
         self._file, self._settings, self._has_answers = TextFile(path), settings, has_answers
+        self._folder = os.path.dirname(os.path.expanduser(path))
         self._count = sum(1 for _ in self.entries())
 
     def __len__(self) -> int:
@@ -62,6 +65,15 @@ class PromptFile:
             except InputError as error:
                 raise InputError(f"{record.origin}: {error}") from error
 
+    def _located(self, audio: str) -> str:
+        """A relative path starts beside the file that names it, or else in the working folder."""
+        beside = os.path.join(self._folder, os.path.expanduser(audio.strip()))
+        return (
+            audio.strip()
+            if not os.path.exists(beside) and os.path.exists(audio.strip())
+            else beside
+        )
+
     def _entry(self, record: Record, place: int) -> Entry:
         row = read_row(record.fields, record.from_table)
         row_id, reference = place if row.id is None else from_json(row.id), row.answer
@@ -69,9 +81,10 @@ class PromptFile:
             raise InputError(f"id must be text or a whole number, not {row_id!r}")
         seed = seed_at(self._settings.seed, place)
         settings = self._settings.replace(**{"seed": seed, **row.settings})
-        request = Request(row.prompt, settings, row_id, origin=record.origin)
+        source = Audio(self._located(row.prompt)) if row.is_audio else row.prompt
+        request = Request(source, settings, row_id, origin=record.origin)
         prompt: Any = request.prompt
-        is_chat = len(prompt) > 1 and isinstance(prompt[-1], dict)
+        is_chat = isinstance(prompt, list) and len(prompt) > 1 and isinstance(prompt[-1], dict)
         may_answer = (self._has_answers or row.is_dialogue) and not settings.continue_final_message
         if is_chat and may_answer and prompt[-1]["role"] == "assistant":
             request = dataclasses.replace(request, prompt=prompt[:-1])

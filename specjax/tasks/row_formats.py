@@ -8,11 +8,11 @@ from specjax.errors import InputError
 from specjax.tasks.row_settings import from_cell, row_settings
 from specjax.tasks.table_file import field_name
 
-# In order of preference for a table's header. The last three are Spec-Bench's and MT-Bench's,
-# ShareGPT's, and Alpaca's and Dolly's.
+# In order of preference for a table's header. After our own come Spec-Bench's and MT-Bench's,
+# ShareGPT's, Alpaca's and Dolly's, and a speech model's.
 OWN_FIELDS = ("prompt", "source", "prompt_tokens", "messages")
-PROMPT_FIELDS = (*OWN_FIELDS, "turns", "conversations", "instruction")
-_TEXT_FIELDS = ("prompt", "source", "instruction")
+PROMPT_FIELDS = (*OWN_FIELDS, "turns", "conversations", "instruction", "audio")
+_TEXT_FIELDS = ("prompt", "source", "instruction", "audio")
 _ALPACA_INPUTS, _ALPACA_ANSWERS = ("input", "context"), ("output", "response")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _BODY_ONLY = ("model", "stream", "stream_options", "store", "user", "metadata")  # They say nothing.
@@ -28,6 +28,7 @@ class Row:
         id: Its id, if it has one.
         answer: The right answer, if it has one apart from its messages.
         is_dialogue: Whether its format is one of whole dialogues, whose last message is the answer.
+        is_audio: Whether the prompt is the path of an audio file.
     """
 
     prompt: Any
@@ -35,6 +36,7 @@ class Row:
     id: object
     answer: object
     is_dialogue: bool
+    is_audio: bool
 
 
 def read_row(fields: Mapping[str, Any], from_table: bool) -> Row:
@@ -43,6 +45,9 @@ def read_row(fields: Mapping[str, Any], from_table: bool) -> Row:
         fields = _from_batch(fields)
     name = _prompt_field(fields)
     prompt, answer = fields[name], fields.get("target")
+    if name == "audio":  # The datasets library writes an object with a path.
+        prompt = prompt.get("path") if isinstance(prompt, Mapping) else prompt
+        answer = _first(fields, "target", "text")
     if from_table and name not in _TEXT_FIELDS:
         prompt = from_cell(name, prompt, list)
     kinds = str | list if name == "prompt" else str if name in _TEXT_FIELDS else list
@@ -56,7 +61,8 @@ def read_row(fields: Mapping[str, Any], from_table: bool) -> Row:
     elif isinstance(prompt, list):
         prompt = list(map(_plain_message, prompt))
     row_id = _first(fields, "id", "custom_id", "question_id")
-    return Row(prompt, row_settings(fields, from_table), row_id, answer, name == "conversations")
+    settings = row_settings(fields, from_table, for_speech=name == "audio")
+    return Row(prompt, settings, row_id, answer, name == "conversations", name == "audio")
 
 
 def _first(fields: Mapping[str, Any], *names: str) -> Any:
@@ -65,6 +71,8 @@ def _first(fields: Mapping[str, Any], *names: str) -> Any:
 
 def _prompt_field(fields: Mapping[str, Any]) -> str:
     named = [name for name in PROMPT_FIELDS if name in fields]
+    if len(named) > 1:  # A data set of text may name its recordings too.
+        named = [name for name in named if name != "audio"]
     counts_turns = "source" in named and str(fields.get("turns")).isdecimal()
     if counts_turns or any(name in OWN_FIELDS and name != "source" for name in named):
         named = [name for name in named if name in OWN_FIELDS]

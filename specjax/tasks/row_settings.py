@@ -14,40 +14,45 @@ from typing import Any
 
 from specjax.errors import InputError
 from specjax.options.foreign import SYNONYMS, UNSUPPORTED
-from specjax.settings import Settings
+from specjax.settings import FOR_SPEECH, Settings
 
 _TYPES = {field.name: field.type for field in dataclasses.fields(Settings)}
 _GROUPS = ("settings", "sampling_params", "generation_config", "generation_kwargs", "extra_body")
 _MAYBE_GROUPS = ("parameters", "params", "options", "gen_kwargs")  # If they hold a setting.
 # Without their underscores, so that topP and topp are top_p too.
 _NAMES = {name.replace("_", ""): name for name in (*_TYPES, *SYNONYMS, *UNSUPPORTED, *_GROUPS)}
+# Beside text, a column such as `language` or `task` is the user's own.
+_SPEECH_NAMES = {name: _NAMES.pop(name) for name in (one.replace("_", "") for one in FOR_SPEECH)}
 _TYPO_LIKENESS = 0.9  # One wrong letter, in all but the shortest names.
 
 
-def row_settings(fields: Mapping[str, Any], from_table: bool = False) -> dict[str, Any]:
+def row_settings(
+    fields: Mapping[str, Any], from_table: bool = False, for_speech: bool = False
+) -> dict[str, Any]:
     """Returns the fields of `Settings` that a row gives. `Settings` checks their values.
 
     Args:
         fields: The row's values by name. A name that is unlike any setting's is the user's own.
         from_table: Whether the values are a table's cells, and so still text.
+        for_speech: Whether the row's prompt is audio.
 
     Raises:
         InputError: A setting is misspelt, unsupported, or given twice with different values.
     """
     settings: dict[str, Any] = {}
-    for name, value in _given(fields, from_table, only_settings=False):
+    for name, value in _given(fields, from_table, for_speech, only_settings=False):
         if settings.setdefault(name, value) != value:
             raise InputError(f"{name} is given twice, as {settings[name]!r} and as {value!r}")
     return settings
 
 
 def _given(
-    fields: Mapping[str, Any], from_table: bool, only_settings: bool
+    fields: Mapping[str, Any], from_table: bool, for_speech: bool, only_settings: bool
 ) -> Iterator[tuple[str, Any]]:
     for spelt, value in fields.items():
         if value is None or value == "":
             continue
-        name = _name_of(spelt)
+        name = _name_of(spelt, for_speech or only_settings)
         is_group = spelt in _MAYBE_GROUPS and isinstance(value, Mapping)
         if (name := "settings" if is_group and any(map(_name_of, value)) else name) is None:
             if only_settings:
@@ -59,7 +64,7 @@ def _given(
         if name in _GROUPS:
             if not isinstance(value, Mapping):
                 raise InputError(f"{spelt} must be an object that holds settings")
-            yield from _given(value, from_table=False, only_settings=True)
+            yield from _given(value, False, for_speech, only_settings=True)
         elif name not in UNSUPPORTED:
             yield name, from_json(value)
         elif value not in UNSUPPORTED[name][1]:
@@ -70,8 +75,10 @@ def _given(
 
 
 @functools.lru_cache(maxsize=1024)
-def _name_of(spelt: object) -> str | None:
+def _name_of(spelt: object, for_speech: bool = False) -> str | None:
     bare = re.sub(r"[\s_-]", "", str(spelt).lower())
+    if for_speech and bare in _SPEECH_NAMES:
+        return _SPEECH_NAMES[bare]
     as_long = [name for name in _NAMES if abs(len(name) - len(bare)) <= 1]
     if bare not in _NAMES and (like := difflib.get_close_matches(bare, as_long, 1, _TYPO_LIKENESS)):
         meant = SYNONYMS.get(_NAMES[like[0]], _NAMES[like[0]])

@@ -14,7 +14,7 @@ from specjax.drafters.heads.registry import import_method
 from specjax.factory.meshes import partitionings
 from specjax.kernels.matmul import matmul
 from specjax.kernels.training import training_matmul
-from specjax.models import Config, Partitioning, Transformer
+from specjax.models import Config, Partitioning, SpeechConfig, Transformer
 from specjax.models.heads import HeadsConfig
 from specjax.models.layers import Linear
 from specjax.models.partitioning import MESH_AXES
@@ -39,7 +39,8 @@ def output_spec(
     """Returns what the teacher must compute to train a draft of this `config`."""
     top_logits = min(recipe.top_logits, target.vocab_size)
     if not isinstance(config, HeadsConfig):
-        return TeacherOutputSpec(top_logits, temperature)
+        shares_encoder = isinstance(config, SpeechConfig) and not config.encoder_layers
+        return TeacherOutputSpec(top_logits, temperature, encoded=shares_encoder)
     encoded = target.is_encoder_decoder and import_method(config.method).reads_encoder
     return TeacherOutputSpec(top_logits, temperature, config.hidden_layers, encoded)
 

@@ -10,9 +10,9 @@ from flax import nnx
 
 from specjax.checkpoints import Checkpoint
 from specjax.checkpoints.random_weights import Index
-from specjax.core import Tokens
-from specjax.drafters import frequent_tokens
+from specjax.core import rows
 from specjax.drafters.heads.losses import DistillBatch
+from specjax.drafters.trimmed import draft_vocabulary
 from specjax.errors import InputError
 from specjax.models import Transformer
 from specjax.models.layers import declared_weights
@@ -34,16 +34,16 @@ def calibrate(
     seen, tokens = list(references), 0
     states: list[list[np.ndarray]] = []
     for batch in batches:
-        seen.append(_unpadded(batch.top_ids, batch.output).ravel().tolist())
+        seen.append(_unpadded(batch.top_ids, batch.output.length).ravel().tolist())
         text = decoder_text(target, batch.prompt, batch.output)[0]
-        sampled = [(hidden, text) for hidden in batch.hidden]
-        sampled += [] if batch.encoded is None else [(batch.encoded, batch.prompt)]
+        sampled = [(hidden, text.length) for hidden in batch.hidden]
+        sampled += [] if batch.encoded is None else [(batch.encoded, batch.prompt.encoded_length)]
         states.append([_unpadded(*pair)[:CALIBRATION_TOKENS] for pair in sampled])
         if (tokens := tokens + int(batch.output.length.sum())) >= CALIBRATION_TOKENS:
             break
 
     config, read = start.open_weights()
-    vocabulary = frequent_tokens(target.vocab_size, len(config.vocabulary), seen).tolist()
+    vocabulary = draft_vocabulary(target.config, len(config.vocabulary), seen).tolist()
     config = dataclasses.replace(config, vocabulary=tuple(vocabulary))
     samples = [np.concatenate(parts).astype(np.float32) for parts in zip(*states, strict=True)]
     encoded = samples.pop() if len(samples) > len(config.hidden_layers) else None
@@ -74,5 +74,5 @@ def _head_scale(target: Transformer) -> np.ndarray:
     return ((np.asarray(up) - np.asarray(down)) / 2 * signs)[0, 0]
 
 
-def _unpadded(array: object, tokens: Tokens) -> np.ndarray:
-    return np.asarray(array)[np.asarray(tokens.mask)]
+def _unpadded(array: jax.Array, length: jax.Array) -> np.ndarray:
+    return np.asarray(array)[np.asarray(rows.first(length, array.shape[1]))]

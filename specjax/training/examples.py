@@ -9,7 +9,8 @@ import numpy as np
 from specjax.engine import Engine, Request
 from specjax.engine.prompts import before_indent
 from specjax.engine.request import iterable_of, seeded, valid_text
-from specjax.engine.tokenizing import TokenizedRequest, room_for_output
+from specjax.engine.speech import in_windows
+from specjax.engine.tokenizing import TokenizedRequest
 from specjax.errors import InputError
 from specjax.options.fields import is_list_of, is_whole
 from specjax.settings import Settings
@@ -17,6 +18,32 @@ from specjax.settings import Settings
 logger = logging.getLogger(__name__)
 
 Reference = str | Sequence[int] | None
+
+
+def paired(
+    engine: Engine, requests: Sequence[Request], references: Sequence[Reference] | None
+) -> tuple[list[Request], list[Reference]]:
+    """Gives each request a reference. A long recording becomes several requests, with none."""
+    given = (
+        [None] * len(requests) if references is None else [*iterable_of(references, "references")]
+    )
+    if len(given) != len(requests):
+        raise InputError(f"there are {len(requests)} prompts but {len(given)} references")
+    windows, kept = list[Request](), list[Reference]()
+    for own, reference in zip(
+        in_windows(requests, engine.request_tokenizer.speech), given, strict=True
+    ):
+        windows += own
+        kept += [reference if len(own) == 1 else None] * len(own)
+    return windows, kept
+
+
+def require_languages(engine: Engine, rows: Sequence[TokenizedRequest]) -> None:
+    """Refuses speech whose language is not given, as only the target's decoding detects it."""
+    speech = engine.request_tokenizer.speech
+    for row in rows if speech and speech.languages else ():
+        if row.settings.language is None:
+            raise InputError(f"prompt {row.id!r}: learning from this text needs its language")
 
 
 def encode_prompts(
@@ -44,18 +71,15 @@ def encode_references(
     engine: Engine,
     requests: Sequence[Request],
     rows: Sequence[TokenizedRequest],
-    references: Sequence[Reference] | None,
+    references: Sequence[Reference],
     needed: bool,
 ) -> list[list[int]]:
     """Tokenizes whole references as the target would write them, with an end token.
 
     A missing or bad reference is an error only if they are `needed`, and is otherwise left empty.
     """
-    given = [None] * len(rows) if references is None else [*iterable_of(references, "references")]
-    if len(given) != len(rows):
-        raise InputError(f"there are {len(rows)} prompts but {len(given)} references")
     encoded = []
-    for request, row, reference in zip(requests, rows, given, strict=True):
+    for request, row, reference in zip(requests, rows, references, strict=True):
         try:
             is_empty = isinstance(reference, str | list) and not reference
             encoded.append(
@@ -72,9 +96,8 @@ def require_room(
     engine: Engine, rows: Sequence[TokenizedRequest], references: Sequence[list[int]]
 ) -> None:
     """Refuses a reference that the target's context cannot hold after its prompt."""
-    target = engine.target
     for row, ids in zip(rows, references, strict=True):
-        room = room_for_output(target.context_length, target.is_encoder_decoder, len(row.prompt))
+        room = engine.request_tokenizer.room_after(row.prompt)
         if len(ids) > room:
             raise InputError(
                 f"prompt {row.id!r}: its reference has {len(ids)} tokens, and the target's context "
@@ -85,11 +108,16 @@ def require_room(
 def _encode(
     engine: Engine, request: Request, row: TokenizedRequest, reference: Reference
 ) -> list[int]:
+    if isinstance(reference, str) and row.settings.timestamps:
+        raise InputError("a reference as text has no timestamps; leave that setting out")
     if reference is None:
+        if row.audio and row.audio.recording.is_long:
+            raise InputError("a reference needs a recording of one window; cut it into clips")
         raise InputError("its reference is missing; in a file, that is the field `target`")
     if isinstance(reference, str) and (tokenizer := engine.tokenizer) is not None:
         if request.before_indent and before_indent(str(request.prompt), tokenizer).endswith("\n"):
             reference = reference.removeprefix("\n")  # The prompt has it.
+        reference = str(engine.request_tokenizer.as_written(reference))
         start = [token for token in tokenizer.encode("") if token not in row.end_tokens]
         ids = list(itertools.dropwhile(start.__contains__, tokenizer.encode(valid_text(reference))))
     elif is_list_of(is_whole, reference):

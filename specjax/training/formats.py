@@ -59,4 +59,5 @@ class CacheKeys:
 
 
 def _request(request: TokenizedRequest) -> dict[str, object]:
-    return {"prompt": request.prompt, "settings": request.settings, "end": request.end_tokens}
+    fields = {"prompt": request.prompt, "settings": request.settings, "end": request.end_tokens}
+    return fields | ({"audio": request.audio} if request.audio else {})

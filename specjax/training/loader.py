@@ -7,9 +7,11 @@ from collections.abc import Callable
 
 from specjax.drafters.heads.losses import DistillBatch
 from specjax.engine import Engine
+from specjax.models import Transformer
+from specjax.models.speech import speech_config
 from specjax.system.progress import progress
 from specjax.training.budget import BATCH_SHARE, Budget
-from specjax.training.padding import padded
+from specjax.training.padding import padded, padded_prompts
 from specjax.training.recipe import Recipe
 from specjax.training.sampler import BatchSampler, Group
 from specjax.training.teacher import Teacher, decode_tokens
@@ -25,7 +27,7 @@ class BatchLoader:
     teacher: Teacher | None  # None when the target itself is fine-tuned.
     recipe: Recipe
     row_groups: int  # Into how many shards the mesh splits a batch.
-    vocab_size: int  # The target's.
+    target: Transformer  # It need have no values.
     budget: Budget
 
     def held_out(self, count: int = 0) -> list[DistillBatch]:
@@ -60,7 +62,7 @@ class BatchLoader:
     def _drafted(self, group: Group, draft: Engine, index: int) -> list[list[int]]:
         """Decodes with new seeds, and cuts each text at the first token that the target lacks."""
         rows = [row.with_seed(row.seed + _SEED_STRIDE * (index + 1)) for row in group.rows]
-        known = self.vocab_size.__gt__
+        known = self.target.vocab_size.__gt__
         return [list(itertools.takewhile(known, text)) for text in decode_tokens(draft, rows)]
 
     def _load(self, group: Group, source: str, teacher: Teacher | None) -> DistillBatch:
@@ -68,7 +70,7 @@ class BatchLoader:
         if teacher and source == "target":
             with self.budget.spending("teacher"):
                 return teacher.decode(group.rows, size)
-        prompt = padded([row.prompt for row in group.rows], size)
+        prompt = padded_prompts(group.rows, size, speech_config(self.target))
         output = padded(group.references, size)
         if teacher is None:
             return DistillBatch.one_hot(prompt, output)

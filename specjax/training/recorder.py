@@ -21,7 +21,7 @@ class Recording(struct.PyTreeNode):
     first: jax.Array  # [B]: the position in the decoder's text that predicts the first token
     count: jax.Array  # [B]: the tokens recorded so far
 
-    def cut_to(self, prompt: int, text: int, output: int) -> list[np.ndarray]:
+    def cut_to(self, prompt: int | None, text: int, output: int) -> list[np.ndarray]:
         """Copies the arrays to the host, cut to these widths and in the order of `spec.names`."""
         parts = ((self.top, output), (self.hidden, text), (self.encoded, prompt))
         return [np.array(array)[:, :width].copy() for arrays, width in parts for array in arrays]

@@ -33,8 +33,8 @@ class BatchSampler:
         self._sources, self._seed = recipe.sources, seed
         order = np.random.default_rng(seed).permutation(len(rows)).tolist()
         held = order[: max(1, min(recipe.held_out, int(MAX_HELD_OUT_FRACTION * len(rows))))]
-        unseen = {tuple(rows[index].prompt) for index in held}
-        trained = [index for index in order if tuple(rows[index].prompt) not in unseen]
+        unseen = {rows[index].model_input for index in held}
+        trained = [index for index in order if rows[index].model_input not in unseen]
         if not trained:
             raise InputError("training needs at least two different prompts, as one is held out")
 

@@ -48,6 +48,7 @@ def initial_checkpoint(
     start, layers = draft or target, recipe.layers
     if isinstance(start.config, HeadsConfig):
         raise InputError(f"{start.name} holds trained heads, and {recipe.method} trains a model")
+    require_fit(target, start)
     if start.name.startswith("random:"):
         # It is only a shape, so it takes the target's vocabulary.
         _, read = start.open_weights()

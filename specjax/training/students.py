@@ -10,7 +10,7 @@ from specjax.drafters import Borrowed, SharedIds
 from specjax.drafters.heads import Heads, HeadsBatch
 from specjax.drafters.heads.losses import DistillBatch, DraftLogits, LossTotals, Objective
 from specjax.drafters.heads.registry import import_method
-from specjax.models import Transformer
+from specjax.models import AudioPrompt, Transformer
 from specjax.models.reading import decoder_text, logits_of, read
 
 
@@ -30,6 +30,8 @@ class ModelStudent(struct.PyTreeNode):
         prompt, output = map(self.ids.translate_prompt, (batch.prompt, batch.output))
         text, positions = decoder_text(model, prompt, output)
         recompute = prompt.ids.size + output.ids.size > self.kept_tokens
+        if isinstance(prompt, AudioPrompt):  # An encoder of its own has far more activations.
+            prompt, recompute = prompt.replace(encoded=batch.encoded), batch.encoded is None
         (head_input,) = read(model, prompt, text, (-1,), recompute).hidden
         logits = logits_of(model, rows.take(head_input, positions))[..., : self.ids.target_size]
         columns = jnp.where(batch.top_ids < logits.shape[-1], batch.top_ids, -1)

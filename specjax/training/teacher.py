@@ -1,6 +1,7 @@
 """The frozen target as a teacher: it decodes text of its own, and scores any other text."""
 
 import functools
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -18,18 +19,19 @@ from specjax.engine import Engine
 from specjax.engine.completion import all_sound
 from specjax.engine.tokenizing import TokenizedRequest
 from specjax.errors import InputError
-from specjax.models import Partitioning, Transformer
+from specjax.models import AudioPrompt, Partitioning, Transformer
 from specjax.models.reading import decoder_text, logits_of, read
 from specjax.training.budget import BATCH_SHARE, Budget
 from specjax.training.cache import DiskCache
 from specjax.training.formats import CacheKeys
-from specjax.training.padding import padded
+from specjax.training.padding import padded, padded_prompts
 from specjax.training.recorder import ActivationRecorder, Recording
 from specjax.training.teacher_outputs import TeacherOutputSpec
 
 LOGITS_CHUNK = 16  # Output positions at a time, so that a long output's logits fit in memory.
 STEPS_PER_CALL = 8  # Between these, the time is looked at.
-_Compute = Callable[[], tuple[Tokens, list[np.ndarray]]]  # The output, and the spec's arrays.
+# It gives the prompt as the target has read it, the output, and the spec's arrays.
+_Compute = Callable[[], tuple[Tokens, Tokens, list[np.ndarray]]]
 
 
 def decode_tokens(engine: Engine, prompts: Sequence[TokenizedRequest]) -> list[list[int]]:
@@ -76,9 +78,9 @@ class Teacher:
 
     def decode(self, prompts: Sequence[TokenizedRequest], batch_size: int) -> DistillBatch:
         """Returns a batch of the text that the target generates for `prompts`."""
-        prompt = padded([row.prompt for row in prompts], batch_size)
+        prompt = padded_prompts(prompts, batch_size, self._engine.runner.speech)
 
-        def compute() -> tuple[Tokens, list[np.ndarray]]:
+        def compute() -> tuple[Tokens, Tokens, list[np.ndarray]]:
             shape = self._engine.shape_of(prompts)._replace(batch=batch_size)
             writing = self._engine.begin(prompts, shape)
             budget = self._budget
@@ -92,7 +94,11 @@ class Teacher:
             output = padded([one.tokens for one in rows], batch_size)
             text, _ = jax.eval_shape(decoder_text, self._target, prompt, output)
             recording = _gathered(writing.state.drafter_state, self._target.partitioning)
-            return output, recording.cut_to(*(one.ids.shape[1] for one in (prompt, text, output)))
+            source, *widths = (one.ids.shape[1] for one in (prompt, text, output))
+            if not isinstance(prompt, AudioPrompt):
+                return prompt, output, recording.cut_to(source, *widths)
+            heard = padded([vars(one)["prompt"] for one in rows], batch_size)  # With the languages.
+            return prompt.replace(ids=heard.ids), output, recording.cut_to(None, *widths)
 
         if self._cut and (kept := self._cut.get(repr(prompts))):
             return kept
@@ -105,16 +111,18 @@ class Teacher:
     def score(self, prompt: Tokens, output: Tokens, cached: bool = True) -> DistillBatch:
         """Returns a batch of the given text. Cache it only if the same text may come again."""
 
-        def compute() -> tuple[Tokens, list[np.ndarray]]:
+        def compute() -> tuple[Tokens, Tokens, list[np.ndarray]]:
             inputs = self._target.partitioning.place((prompt, output), "batch")
             arrays = jax.device_get(score_text(self._target, *inputs, self._spec))
             if not np.isfinite(arrays[1][np.asarray(output.mask)]).all():
                 raise InputError("the target's logits are not finite on a text that it scored")
-            return output, arrays
+            return prompt, output, arrays
 
         if not cached:
-            return self._spec.batch(prompt, *compute())
-        text = [prompt.ids, prompt.length, output.ids, output.length]
+            return self._spec.batch(*compute())
+        text: list[Any] = [prompt.ids, prompt.length, output.ids, output.length]
+        if isinstance(prompt, AudioPrompt):
+            text.append(list(hashlib.sha256(np.asarray(prompt.features)).digest()))
         return self._cached(prompt, compute, lambda: self._keys.scored(list(map(np.asarray, text))))
 
     @functools.cached_property
@@ -129,15 +137,17 @@ class Teacher:
     ) -> DistillBatch:
         """The keys omit the hidden layers, so a file also serves a run that reads fewer of them."""
         if self._cache is None:
-            return self._spec.batch(prompt, *compute())
+            return self._spec.batch(*compute())
         names = self._spec.names
 
         def named() -> tuple[dict[str, Any], bool]:
-            output, arrays = compute()
+            heard, output, arrays = compute()
             text = {"ids": output.ids, "length": output.length}
+            text |= {"prompt": heard.ids} if isinstance(heard, AudioPrompt) else {}
             return dict(zip(names, arrays, strict=True)) | text, not self._was_cut
 
         kept: dict[str, Any] = self._cache.get(keys(), names, named)
+        prompt = prompt.replace(ids=kept.get("prompt", prompt.ids))
         output = Tokens(kept["ids"], kept["length"])
         return self._spec.batch(prompt, output, [kept[name] for name in names])
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from specjax import cluster
 from specjax.checkpoints import Checkpoint, load_model
-from specjax.checkpoints.fill import bytes_per_device, checksum, fill
+from specjax.checkpoints.fill import ReadWeight, bytes_per_device, checksum, fill
 from specjax.checkpoints.fingerprint import fingerprint, own_code_of
 from specjax.checkpoints.kernel_choice import choose_backend
 from specjax.checkpoints.loading import declare_model
@@ -25,6 +25,7 @@ from specjax.errors import InputError
 from specjax.factory import ModelLoader
 from specjax.factory.draft_config import DraftConfig
 from specjax.factory.draft_spec import draft_name
+from specjax.factory.encoders import sharing_encoder
 from specjax.models import Partitioning, Transformer
 from specjax.models.heads import OptionValue
 from specjax.models.layers import declared_weights
@@ -127,12 +128,21 @@ def train(
     start = initial_checkpoint(recipe, opened, given, seed, method_options)
     if is_whole_pretrained(recipe, start, draft is not None):
         recipe = recipe.for_a_whole_model()
+    whole = start  # An encoder that is the target's stays frozen, and is put back at the end.
+    start = sharing_encoder(opened, whole) if recipe.method == "distill" else whole
+    if (is_shared := start is not whole) and "draft" in recipe.sources:
+        raise InputError("a draft that shares its target's encoder learns from target or reference")
     layout = layout_for(start.config, mesh, dtype, draft_sharding)
     # A bad prompt is found before any weight is read. A resumed run must round as an unbroken one
     # does, so it has no prefix cache.
     engine = models.engine_without_weights(batch_size=recipe.batch_size, prefix_cache_mb=0)
-    requests, needed = as_requests(prompts, settings), "reference" in recipe.sources
-    rows = examples.encode_prompts(engine, requests, settings)
+    requests, references = examples.paired(engine, as_requests(prompts, settings), references)
+    rows, needed = (
+        examples.encode_prompts(engine, requests, settings),
+        "reference" in recipe.sources,
+    )
+    if recipe.sources != ["target"]:
+        examples.require_languages(engine, rows)
     encoded = examples.encode_references(engine, requests, rows, references, needed)
     version, identify, prompts_digest = formats.FORMAT_VERSION, fingerprint, formats.prompts_digest
     stored = cluster.on_leader(lambda: stored_run(output))
@@ -173,15 +183,12 @@ def train(
             groups = (group.rows for group in (*sampler.held_out, *sampler.groups))
             teacher.require_room(groups, batch_rows(recipe, layout.row_groups))
         _require_room(start, layout)
-        loader = BatchLoader(
-            sampler, teacher, recipe, layout.row_groups, opened.config.vocab_size, budget
-        )
+        loader = BatchLoader(sampler, teacher, recipe, layout.row_groups, model, budget)
         if recipe.trains_heads:
             start = _for_this_target(start, model, opened.name, loader, new=draft is None)
 
         config, read = start.open_weights()
-        fill(network := declare_model(config, "float32", layout), read)
-        weights = {path: one.get_value() for path, one in declared_weights(network).items()}
+        weights = _weights_of(config, read, layout)
         native = choose_backend(kernel, dtype, mesh).is_native
         train_step, student = assemble(
             config, layout, model, recipe, dtype, settings.temperature, native
@@ -195,6 +202,9 @@ def train(
             return engine.replace(target=load_model(current, dtype, kernel))
 
         weights = Loop(train_step, student, loader, folder, layout, as_engine).run(weights)
+        if is_shared:
+            config, read = whole.open_weights()
+            weights = _weights_of(config, read, layout) | weights
         trained = with_weights(declare_model(config, "float32", layout), weights)
         about = {**folder.run, "target_revision": opened.revision}
         write_network(
@@ -210,6 +220,11 @@ def train(
     assert done is not None
     _warn_if_wasted(done, recipe)
     return _with_estimate(done, start, opened)
+
+
+def _weights_of(config: Any, read: ReadWeight, layout: Partitioning) -> Weights:
+    fill(network := declare_model(config, "float32", layout), read)
+    return {path: one.get_value() for path, one in declared_weights(network).items()}
 
 
 def _with_estimate(done: Trained, start: Checkpoint, target: Checkpoint) -> Trained:

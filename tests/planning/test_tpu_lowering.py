@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 
 from specjax.checkpoints.loading import declare_model
 from specjax.core.sampling import Stages
-from specjax.engine.packing import Shape, pack
+from specjax.engine.packing import Shape
 from specjax.experiments.shapes import HEADS, PARD
 from specjax.factory.loading import draft_config_for
 from specjax.factory.meshes import make_mesh
@@ -35,7 +35,9 @@ def lowered(pair, backend, stages=TOP_P, k=2, tree=0, batch=1):
     programs = outline_engine(configs, method, one_chip(), kernel=backend).runner
     shape = Shape(batch, 1024, 1024)
     state = programs.described_state(shape)
-    inputs = programs.partitioning.place(jax.eval_shape(lambda: pack([], shape)), "batch")
+    inputs = programs.partitioning.place(
+        jax.eval_shape(lambda: programs._inputs([], shape)), "batch"
+    )
     start = programs._start.trace(programs.weights, inputs, shape.new_tokens, None, ())
     texts = start.lower(lowering_platforms=("tpu",)), programs.lower_run(state, stages, "tpu")
     return *(one.as_text() for one in texts), state

@@ -39,6 +39,7 @@ from specjax.errors import InputError
 from specjax.families.qwen3 import Qwen3Config
 from specjax.kernels.attention import soft_cap
 from specjax.kernels.masks import AttentionMask
+from specjax.models import SpeechConfig
 from specjax.models.attention import Attention, AttentionInputs
 from specjax.models.blocks import Block
 from specjax.models.cache import CrossKVCache, KVCache
@@ -126,6 +127,7 @@ class DFlash(DecoderHeads):
         self.source_norm = nnx.data(norm() if target.is_encoder_decoder else None)
         for index, block in enumerate(self.blocks if target.is_encoder_decoder else ()):
             cross = Attention(dtype, c.width, c.heads, c.kv_heads, c.head_size)
+            cross.packs_keys = isinstance(target, SpeechConfig) and c.heads == c.kv_heads
             self.blocks[index] = Block(norm, block.attention, block.mlp, cross)
 
     def is_causal(self, layer: int) -> bool:
@@ -140,7 +142,8 @@ class DFlash(DecoderHeads):
         if self.source_norm is None or encoded is None:
             return None
         normed = self.source_norm(encoded.astype(jnp.float32))
-        return CrossKVCache(tuple(b.remember_source(normed) for b in self.blocks), prompt.length)
+        layers = tuple(block.remember_source(normed) for block in self.blocks)
+        return CrossKVCache(layers, prompt.encoded_length)
 
     def embed_blocks(self, target: Borrowed, roots: jax.Array, real: jax.Array) -> jax.Array:
         """Returns the inputs [B, A × block_size, width] of the blocks from `roots` [B, A]."""

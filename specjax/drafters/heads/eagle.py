@@ -76,7 +76,7 @@ class EaglePredictor(FeaturePredictor):
         block, batch, source = self.heads.block, len(prompt.ids), None
         if self.heads.source_norm is not None and target.encoded is not None:
             encoded = self.heads.source_norm(target.encoded.astype(jnp.float32))
-            source = CrossKVCache((block.remember_source(encoded),), prompt.length)
+            source = CrossKVCache((block.remember_source(encoded),), prompt.encoded_length)
         layers = (block.attention.empty_cache(batch, slots),)
         cache = KVCache(layers, jnp.zeros(batch, jnp.int32), source)
         return self.borrowed.prompt_head(prompt), cache

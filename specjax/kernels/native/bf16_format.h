@@ -21,6 +21,7 @@ struct Bf16Format {
   static constexpr int kTwoPanelRows = 0;
   using Input = Bf16;
   static Input ToInput(float value) { return Narrow(value); }
+  static void StoreSpan(Pairs span, Input* to) { std::memcpy(to, &span, sizeof span); }
   static constexpr int kProducts = 2 * kLanes;  // In a MultiplyAdd, which only measures the peak.
   static Floats MultiplyAdd(Floats sum, Floats x) { return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x); }
 
@@ -41,6 +42,12 @@ struct Bf16Format {
   static constexpr int kTwoPanelRows = kLanes == 16 ? 0 : 2;
   using Input = float;
   static Input ToInput(float value) { return Widen(Narrow(value)); }
+  static void StoreSpan(Pairs span, Input* to) {
+    constexpr auto lanes = std::make_index_sequence<kLanes>();
+    const Pairs evens = (Pairs)Evens(span), odds = (Pairs)Odds(span);
+    const Pairs both[] = {Interleave<0>(evens, odds, lanes), Interleave<kLanes / 2>(evens, odds, lanes)};
+    std::memcpy(to, both, sizeof both);
+  }
   static constexpr int kProducts = kLanes;
   static Floats MultiplyAdd(Floats sum, Floats x) { return sum * x + x; }
 

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "learning.h"
 #include "pack_int4.h"
+#include "panel_attention.h"
 #include "project.h"
 #include "store.h"
 #include "xla/ffi/api/ffi.h"
@@ -12,6 +13,7 @@ namespace {
 namespace ffi = xla::ffi;
 using F32 = ffi::Buffer<ffi::F32>;
 using BF16 = ffi::Buffer<ffi::BF16>;
+using Flags = ffi::Buffer<ffi::PRED>;
 
 ThreadPool* pool = nullptr;
 
@@ -43,14 +45,16 @@ bool IsPackedFor(const ffi::AnyBuffer& packed, int64_t inputs) {
 // `matrices` has each product's weights, scales, bias and norm of a head. An empty array stands for
 // none. Python has checked all shapes but the weights'.
 ffi::Error ProjectImpl(F32 x, F32 norm_weight, F32 norm_bias, F32 cos, F32 sin, F32 residual,
-                       ffi::RemainingArgs matrices, ffi::RemainingRets outputs, float epsilon,
-                       float head_epsilon, float gain, int32_t activation, int32_t head_size) {
+                       Flags real, ffi::RemainingArgs matrices, ffi::RemainingRets outputs,
+                       float epsilon, float head_epsilon, float gain, int32_t activation,
+                       int32_t head_size) {
   const int64_t inputs = x.dimensions().back();
   Projection job = {x.typed_data(), int64_t(x.element_count()) / inputs, inputs,
                     {OrNull(norm_weight), OrNull(norm_bias), epsilon}, {}, {}, {},
                     OrNull(cos), OrNull(sin), cos.dimensions().back(), gain,
                     Activation{activation}, OrNull(residual)};
   job.unrotated = head_size - 2 * job.half;
+  job.real = real.element_count() > 0 ? real.typed_data() : nullptr;
   const bool quantized = BitsOf(*matrices.get<ffi::AnyBuffer>(0)) < 16;
   for (size_t i = 0; i < outputs.size(); ++i) {
     const ffi::AnyBuffer packed = *matrices.get<ffi::AnyBuffer>(4 * i);
@@ -114,9 +118,9 @@ void Pack(const Element* from, int64_t columns, int64_t inputs, int bits, const 
   });
 }
 
-// For this and the next two, Python has checked the shapes. An empty bias stands for none.
-ffi::Error AttendImpl(F32 queries, BF16 keys, BF16 values, ffi::Buffer<ffi::PRED> mask, F32 bias,
-                      F32 cap, ffi::Result<F32> out) {
+// For this and the next four, Python has checked the shapes. An empty bias stands for none.
+ffi::Error AttendImpl(F32 queries, BF16 keys, BF16 values, Flags mask, F32 bias, F32 cap,
+                      ffi::Result<F32> out) {
   const auto q = queries.dimensions(), k = keys.dimensions();
   const bool biased = bias.element_count() > 0;
   Attend(*pool,
@@ -124,6 +128,27 @@ ffi::Error AttendImpl(F32 queries, BF16 keys, BF16 values, ffi::Buffer<ffi::PRED
           biased ? bias.typed_data() : nullptr, q[0], q[1], q[2], k[1], k[2], q[3],
           biased ? bias.dimensions()[0] : 1, *cap.typed_data()},
          out->typed_data());
+  return ffi::Error::Success();
+}
+
+uint32_t* WordsOf(const BF16& panels) { return static_cast<uint32_t*>(panels.untyped_data()); }
+
+PanelShape ShapeOf(const BF16& panels, const F32& vectors) {
+  const auto p = panels.dimensions(), v = vectors.dimensions();
+  return {p[0], p[1], p[2], p[3], v[1], v[3]};
+}
+
+ffi::Error PackPanelsImpl(F32 new_keys, F32 new_values, ffi::Result<BF16> keys,
+                          ffi::Result<BF16> values) {
+  PackPanels(*pool, ShapeOf(*keys, new_keys), new_keys.typed_data(), new_values.typed_data(),
+             WordsOf(*keys), WordsOf(*values));
+  return ffi::Error::Success();
+}
+
+ffi::Error AttendToPanelsImpl(F32 queries, BF16 keys, BF16 values, Flags real,
+                              ffi::Buffer<ffi::S32> lengths, ffi::Result<F32> out) {
+  AttendToPanels(*pool, ShapeOf(keys, queries), queries.typed_data(), WordsOf(keys), WordsOf(values),
+                 real.typed_data(), lengths.typed_data(), out->typed_data());
   return ffi::Error::Success();
 }
 
@@ -165,7 +190,7 @@ auto TwoMatrices() {
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SpecjaxProject, ProjectImpl,
-    ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
+    ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<Flags>()
         .RemainingArgs().RemainingRets().Attr<float>("epsilon").Attr<float>("head_epsilon")
         .Attr<float>("gain").Attr<int32_t>("activation").Attr<int32_t>("head_size"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
@@ -176,8 +201,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     ffi::Ffi::Bind().Arg<ffi::AnyBuffer>().Arg<ffi::Buffer<ffi::S32>>().Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SpecjaxAttend, AttendImpl,
-    ffi::Ffi::Bind().Arg<F32>().Arg<BF16>().Arg<BF16>().Arg<ffi::Buffer<ffi::PRED>>().Arg<F32>()
-        .Arg<F32>().Ret<F32>());
+    ffi::Ffi::Bind().Arg<F32>().Arg<BF16>().Arg<BF16>().Arg<Flags>().Arg<F32>().Arg<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    SpecjaxPackPanels, PackPanelsImpl, ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Ret<BF16>().Ret<BF16>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    SpecjaxAttendToPanels, AttendToPanelsImpl,
+    ffi::Ffi::Bind().Arg<F32>().Arg<BF16>().Arg<BF16>().Arg<Flags>().Arg<ffi::Buffer<ffi::S32>>()
+        .Ret<F32>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     SpecjaxStore, StoreImpl,
     ffi::Ffi::Bind().Arg<BF16>().Arg<BF16>().Arg<F32>().Arg<F32>().Arg<ffi::Buffer<ffi::S32>>()

@@ -39,6 +39,15 @@ inline Floats Sigmoid(Floats x) {
   return (x > 0 ? Floats{} + 1 : small) / (1 + small);
 }
 
+// The normal distribution function, to within 1e-7, by formula 26.2.17 of Abramowitz and Stegun.
+inline Floats Phi(Floats x) {
+  const Floats t = 1 / (1 + 0.2316419f * (x < 0 ? -x : x));
+  Floats series = t * 1.330274429f - 1.821255978f;
+  for (float term : {1.781477937f, -0.356563782f, 0.319381530f}) series = series * t + term;
+  const Floats tail = series * t * 0.39894228f * Exp(-0.5f * x * x);
+  return x < 0 ? tail : 1 - tail;
+}
+
 inline Floats Activate(Activation kind, Floats x) {
   switch (kind) {
     case Activation::kRelu:
@@ -48,8 +57,7 @@ inline Floats Activate(Activation kind, Floats x) {
     case Activation::kGeluTanh:  // (1 + tanh z) / 2 is the sigmoid of 2z.
       return x * Sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
     case Activation::kGelu:
-      for (int lane = 0; lane < kLanes; ++lane) x[lane] *= std::erfc(-0.70710678f * x[lane]) / 2;
-      return x;
+      return x * Phi(x);
     default:
       return x;
   }
@@ -69,6 +77,7 @@ struct Projection {
   // For each product, or for none: the norm of each of its heads, and a head's size.
   std::vector<std::pair<Norm, int64_t>> head_norms;
   int64_t unrotated = 0;  // The elements at the end of each head that are not rotated.
+  const bool* real = nullptr;  // [row], or null. The other rows are padding, and give zeros.
 
   float* Out(size_t product, int64_t row) const {
     return products[product].out + row * products[product].columns;
@@ -125,11 +134,12 @@ void Project(ThreadPool& pool, const Projection& job) {
   const bool adds = job.residual || std::any_of(job.biases.begin(), job.biases.end(),
                                                 [](const float* bias) { return bias; });
   const auto idle = [&](int64_t row) {
-    if (job.norm.bias || !IsZero(job.x + row * job.inputs, job.inputs)) return false;
+    const bool padding = job.real && !job.real[row];
+    if (!padding && (job.norm.bias || !IsZero(job.x + row * job.inputs, job.inputs))) return false;
     for (size_t p = 0; p < job.products.size(); ++p) {
       std::fill_n(job.Out(p, row), job.products[p].columns, 0.0f);
     }
-    if (adds) job.Finish(row);
+    if (adds && !padding) job.Finish(row);
     return true;
   };
   InBlocks(job.rows, idle, [&](const int64_t* live, int size) {

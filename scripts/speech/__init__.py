@@ -1,0 +1,1 @@
+"""The speech benchmark, and its data."""
