@@ -6,6 +6,7 @@ and a filter keeps all tokens that tie at its edge. Every setting is an array. A
 asks for is skipped: at run time, or, in a program for given `Stages`, by leaving it out.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -250,9 +251,11 @@ def penalise(
         return result - presence * (in_output > 0) - frequency * in_output
 
     result = sampling.choose("penalties", penalised, lambda: logits)
-    if sampling.timestamps is None:
+    if (timestamps := sampling.timestamps) is None:
         return result
-    return sampling.timestamps.applied_to(result, history, draft, first_node)
+    timed = functools.partial(timestamps.applied_to, result, history, draft, first_node)
+    may_branch = sampling.stages is None
+    return lax.cond(timestamps.wanted.any(), timed, lambda: result) if may_branch else timed()
 
 
 def _filter(weights: jax.Array, sampling: Sampling) -> jax.Array:

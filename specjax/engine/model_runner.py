@@ -28,6 +28,7 @@ from specjax.engine.tokenizing import TokenizedRequest
 from specjax.kernels import quantization_of
 from specjax.models.cache import KVCache, Prefix
 from specjax.models.speech import speech_config
+from specjax.system import machine
 
 Tree = TypeVar("Tree")
 EVERY_STAGE = Stages(True, True, True, True)
@@ -57,6 +58,8 @@ class ModelRunner:
         self.straight_line, self.resizable = traits.straight_line, traits.resizable
         self.vocab_size, self._has_encoder = target.vocab_size, target.is_encoder_decoder
         self.speech = speech_config(target)
+        if self.speech and device.backend.is_native:
+            machine.keep_freed_memory()
         self.structure: Any
         weights, self.structure = jax.tree.flatten((target, drafter))
         self.weights = [self._on_mesh(weight) for weight in weights]

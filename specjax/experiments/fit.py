@@ -17,6 +17,7 @@ from specjax.experiments.trainings import outlining
 from specjax.experiments.workdir import Json
 from specjax.factory.meshes import make_mesh
 from specjax.measure.replay import compile_overlaps
+from specjax.models.speech import SPEECH_PROMPT_TOKENS
 from specjax.planning import compiled
 from specjax.planning.hardware import Topology
 from specjax.planning.training import training_memory
@@ -108,5 +109,7 @@ def _shape(study: ConfigDict, rows: int, row_groups: int) -> Shape:
 
 
 def _prompt_tokens(task: ConfigDict) -> int:
+    if task.name == "speech":
+        return SPEECH_PROMPT_TOKENS
     sources = 1 + (task.shots if task.style == "few_shot" else 0)
     return sources * ((task.max_source_tokens or UNLIMITED_SOURCE_TOKENS) + WORDING_TOKENS)

@@ -22,6 +22,7 @@ from specjax.measure.replay import overlaps
 from specjax.measure.timing import speedup_interval, summarise, time_ratio
 from specjax.system.intervals import bootstrap
 from specjax.system.progress import progress
+from specjax.training.teacher import decode_tokens
 
 
 def measure(
@@ -194,6 +195,10 @@ def _alphas(
     # One sample of each example: the others would add time, and no new prompts.
     rows = inputs.tokenized(study.scored, cell.temperature, study.samples)[:: study.samples]
     texts = [output["tokens"] for output in plain[:: study.samples]]
+    if inputs.plain.runner.speech:  # Those tokens may be of several windows. α is for the first.
+        firsts = (row.audio and next(row.audio.recording.windows()) for row in rows)
+        rows = [dataclasses.replace(row, audio=one) for row, one in zip(rows, firsts, strict=True)]
+        texts = decode_tokens(inputs.plain, rows)
     leniences = study.leniences if cell.temperature else ()  # They leave a greedy row as it is.
     scored = list(dict.fromkeys([*labels, *filter(None, [study.baseline])]))
     drafters: list = [inputs.engine(label, 1).drafter for label in scored]

@@ -113,7 +113,13 @@ class Unrolled(nnx.List):
 
     def remember_source(self, encoded: jax.Array) -> Layers:
         """Projects an encoder's output [B, S, width] to each layer's cross-attention KV cache."""
-        return tuple(block.remember_source(encoded) for block in self)
+        caches = []
+        for block in self:
+            cache = block.remember_source(encoded)
+            if block.attention.backend.is_native:  # Or XLA holds all layers' float32 keys at once.
+                encoded, cache = lax.optimization_barrier((encoded, cache))
+            caches.append(cache)
+        return tuple(caches)
 
     def forward(
         self,

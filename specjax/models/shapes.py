@@ -71,14 +71,13 @@ GPT2_SHAPES = {
     "gpt2-tiny": GPT2Config(TINY_VOCAB, 64, 128, layers=2, heads=4),
     "gpt2-small": GPT2Config(50257, 768, 3072, layers=12, heads=12),
 }
-_LARGE_V3 = {"vocab_size": 51866, "special": 106, "mel_bins": 128}
 # Bytes, ten special tokens, and the timestamps of a window of two seconds.
 _TOY = {"vocab_size": 376, "start_token": 260, "special": 8, "frames": 200, "latest_start": 10}
 WHISPER_SHAPES = {
     "whisper-toy": _whisper(64, 2, 2, heads=4, mlp_width=128, context_length=128, **_TOY),
     "whisper-tiny": _whisper(384, 4, 4),
     "whisper-small": _whisper(768, 12, 12),
-    "whisper-large": _whisper(1280, 32, 32, **_LARGE_V3),
-    "distil-whisper-large": _whisper(1280, 32, 2, **_LARGE_V3),
+    "whisper-large-v2": _whisper(1280, 32, 32),
+    "distil-whisper-large-v2": _whisper(1280, 32, 2),
 }
 SHAPES: dict[str, Config] = {**T5_SHAPES, **LLAMA_SHAPES, **GPT2_SHAPES, **WHISPER_SHAPES}

@@ -10,6 +10,8 @@ from specjax.core.records import Prefill, Tokens
 from specjax.core.timestamps import TimestampRules
 from specjax.models.config import Config
 
+SPEECH_PROMPT_TOKENS = 4  # The start, the language, the task and "no timestamps".
+
 
 class AudioPrompt(Tokens):
     """A window of audio for the encoder, and the tokens that the decoder starts from.

@@ -28,6 +28,7 @@ from specjax.factory.meshes import make_mesh
 from specjax.models import Config
 from specjax.models.heads import HeadsConfig
 from specjax.models.partitioning import ways
+from specjax.models.speech import SPEECH_PROMPT_TOKENS, SpeechConfig
 from specjax.options.fields import check_whole, number
 from specjax.options.loading import PLAN
 from specjax.planning import compiled, cuda
@@ -146,6 +147,8 @@ def plan(
     # This refuses a kernel that the devices cannot run.
     backend_for(hardware.device, kernel, dtype, configs, on_mesh=True)
     context = configs[0].context_length
+    if isinstance(configs[0], SpeechConfig):  # Its prompt is one window, whatever the audio.
+        prompt_tokens = SPEECH_PROMPT_TOKENS
     check_whole("prompt_tokens", prompt_tokens, 1, context)
     room = room_for_output(context, configs[0].is_encoder_decoder, prompt_tokens)
     check_whole("max_new_tokens", max_new_tokens, 1, room)

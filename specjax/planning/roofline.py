@@ -10,7 +10,7 @@ import math
 
 import jax.numpy as jnp
 
-from specjax.models import Config
+from specjax.models import Config, SpeechConfig
 from specjax.models.layers import declared_weights
 from specjax.models.partitioning import RULES, ways
 from specjax.models.sizes import is_read_in_a_step
@@ -60,6 +60,7 @@ class Roofline:
 
     def cache_bytes(self, rows: int, keys: int) -> int:
         """Returns the size of the KV cache for `keys` tokens per row, an encoder's included."""
+        keys += self._audio_keys
         return rows * keys * 2 * self._per_layer("key") * jnp.dtype(self.dtype).itemsize
 
     def kernels(self, tokens: int) -> int:
@@ -89,7 +90,7 @@ class Roofline:
         matmuls = max(self.step_bytes / chip.bandwidth, 2 * count * weights / flops)
         attention = max(
             self.cache_bytes(rows, keys) / chip.bandwidth,
-            4 * count * keys * self._per_layer("query") / flops,
+            4 * count * (keys + self._audio_keys) * self._per_layer("query") / flops,
         )
         return (
             matmuls
@@ -103,6 +104,10 @@ class Roofline:
         chip, share = topology.chip, 1 - 1 / self.devices
         latency = topology.hops(self.devices) * chip.hop_seconds
         return latency + 4 * floats * share / chip.link_bandwidth
+
+    @property
+    def _audio_keys(self) -> int:
+        return self.config.frames // 2 if isinstance(self.config, SpeechConfig) else 0
 
     def _is_split(self, pieces: int) -> bool:
         return ways(pieces, self.devices) > 1

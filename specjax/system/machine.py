@@ -1,5 +1,6 @@
 """Facts about this machine: its processor, memory and cache folder."""
 
+import ctypes
 import functools
 import hashlib
 import os
@@ -111,3 +112,16 @@ def describe_hardware() -> str:
     if jax.default_backend() != "cpu":
         return f"{jax.device_count()} x {jax.local_devices()[0].device_kind}"
     return f"{_processor().get('model name', platform.machine())}, {usable_cores()} cores"
+
+
+def keep_freed_memory() -> None:
+    """Has glibc keep up to 256 MB of freed memory, and reuse it for blocks of up to 32 MB.
+
+    An audio encoder allocates some 150 MB for every window. With fresh pages each time, faults took
+    a fifth of a transcription's time. It holds for the whole process, unless the user has set it.
+    """
+    is_set = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_set:
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, size in ((trim_threshold, 2**28), (top_pad, 2**26), (mmap_threshold, 2**25)):
+            ctypes.CDLL(None).mallopt(option, size)

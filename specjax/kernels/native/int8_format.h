@@ -47,7 +47,7 @@ struct Int8Format {
       group->scale = Largest(largest) / 127;
       for (int i = 0; i < kGroup; i += kLanes) {
         const Ints steps = Steps(values[i / kLanes], group->scale);
-        const dots::Inputs inputs = __builtin_convertvector(steps, dots::Inputs);
+        const dots::Inputs inputs = Converted<dots::Inputs>(steps);
         std::memcpy(group->steps + i, &inputs, sizeof inputs);
         total += (Ints)((Pairs)steps << 24) >> 24;  // A NaN's steps could overflow it.
       }

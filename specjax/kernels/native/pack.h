@@ -76,7 +76,7 @@ void PackInt8Panel(const Element* from, int64_t width, int64_t inputs, uint32_t*
       uint8_t* block = reinterpret_cast<uint8_t*>(&columns[column * words]) + group / 4 * kBlockBytes;
       block[group % 4] = step;
       for (int i = 0; i < kGroup; i += kLanes) {
-        const Bytes bytes = __builtin_convertvector(Steps(load(group * kGroup + i), step * scale), Bytes);
+        const Bytes bytes = Converted<Bytes>(Steps(load(group * kGroup + i), step * scale));
         std::memcpy(block + 4 + group % 4 * kGroup + i, &bytes, sizeof bytes);
       }
     }

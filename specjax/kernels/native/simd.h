@@ -63,15 +63,35 @@ inline void StoreSome(float* to, int64_t count, Floats values) {
 inline Ints Magnitude(Floats values) { return (Ints)values & 0x7fffffff; }
 inline Ints Larger(Ints a, Ints b) { return a > b ? a : b; }
 
+// Each lane gets the value of the one whose number differs from its own in the bit kBit.
+template <int kBit, size_t... kLane>
+inline Ints Swapped(Ints a, std::index_sequence<kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, a, (kLane ^ kBit)...);
+#else
+  return __builtin_shuffle(a, Ints{(kLane ^ kBit)...});
+#endif
+}
+
+// Combines all lanes, in as many steps as their number has bits.
+template <int kBit = kLanes / 2, typename Combine>
+inline int32_t Reduce(Ints a, Combine combine) {
+  a = combine(a, Swapped<kBit>(a, std::make_index_sequence<kLanes>()));
+  if constexpr (kBit > 1) return Reduce<kBit / 2>(a, combine);
+  return a[0];
+}
+
 inline float Largest(Ints magnitudes) {
-  int32_t bits = 0;
-  for (int lane = 0; lane < kLanes; ++lane) bits = magnitudes[lane] > bits ? magnitudes[lane] : bits;
+  const int32_t bits = Reduce(magnitudes, [](Ints a, Ints b) { return Larger(a, b); });
   return Load<float>(&bits);
 }
 
-template <typename Vector>
-inline auto Total(Vector values) {
-  auto total = +values[0];
+inline int32_t Total(Ints values) {
+  return Reduce(values, [](Ints a, Ints b) { return a + b; });
+}
+
+inline float Total(Floats values) {
+  float total = values[0];
   for (int lane = 1; lane < kLanes; ++lane) total += values[lane];
   return total;
 }
@@ -80,6 +100,14 @@ inline auto Total(Vector values) {
 inline Ints Steps(Floats values, float scale) {
   const Floats shifted = values * (scale > 1e-30f ? 1 / scale : 0) + kRounder;
   return (Ints)((Pairs)shifted - (Pairs)(Floats{} + kRounder));
+}
+
+// For whole numbers that fit in a byte. GCC narrows to a quarter one lane at a time, but not to half.
+template <typename To>
+inline To Converted(Ints values) {
+  typedef int16_t Shorts __attribute__((vector_size(2 * kLanes)));
+  if constexpr (sizeof(To) == sizeof(Ints)) return __builtin_convertvector(values, To);
+  return __builtin_convertvector(__builtin_convertvector(values, Shorts), To);
 }
 
 // a0 b0 a1 b1 ..., from lane kFrom on.
