@@ -23,7 +23,7 @@ def _trained(target: str, **recipe: Any) -> dict[str, ConfigDict]:
 
 
 def _tiny() -> Parts:
-    target = "random:whisper-toy"
+    target = "random:whisper-tiny"
     drafts = {
         "small": draft(f"{target}:1", (2,)),
         "distill": draft("trained/distill", (2,)),

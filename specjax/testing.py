@@ -26,7 +26,7 @@ from specjax.engine.packing import Shape
 from specjax.errors import InputError
 from specjax.factory.meshes import make_mesh
 from specjax.families.family import random_shapes
-from specjax.models import Partitioning, Transformer
+from specjax.models import Partitioning, SpeechConfig, Transformer
 
 __all__ = ["BrokenContractError", "Contract", "tiny_checkpoint"]
 
@@ -51,7 +51,7 @@ def tiny_checkpoint(family: str) -> Checkpoint:
     """Returns the contract's target as a checkpoint, for example to train a draft for it.
 
     Args:
-        family: "t5", "llama", "gpt2", or any other that has a shape `random:FAMILY-tiny`.
+        family: "t5", "llama", "gpt2", or any other of text with a shape `random:FAMILY-tiny`.
 
     Returns:
         A tiny model of that family, with fixed random weights and a vocabulary of four tokens.
@@ -59,7 +59,8 @@ def tiny_checkpoint(family: str) -> Checkpoint:
     Raises:
         InputError: If the family is not one of those.
     """
-    known = [name.removesuffix("-tiny") for name in random_shapes() if name.endswith("-tiny")]
+    of_text = (name for name, one in random_shapes().items() if not isinstance(one, SpeechConfig))
+    known = [name.removesuffix("-tiny") for name in of_text if name.endswith("-tiny")]
     if family not in known:
         raise InputError(f"family must be one of {', '.join(known)}, not {family!r}")
     config: Any = random_shapes()[f"{family}-tiny"]

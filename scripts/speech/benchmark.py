@@ -122,7 +122,7 @@ def _modes(workshop: Workshop, target: str, draft: str, batch_size: int) -> Iter
 @contextlib.contextmanager
 def _started(python: Path, target: str, mode: Mode) -> Iterator[Ask]:
     options = json.dumps(mode.options | {"target": target, "threads": load_library().threads})
-    command = [python, Path(__file__).with_name("worker.py"), mode.peer, options]
+    command = [str(python), str(Path(__file__).with_name("worker.py")), mode.peer, options]
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     quiet = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     with subprocess.Popen(command, env=os.environ | quiet | mode.environment, **pipes) as worker:

@@ -34,11 +34,22 @@ def main(folder: Annotated[Path, typer.Argument(help="A new or empty folder.")])
         sys.exit(f"{folder} holds other files; give a new or empty folder")
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            subprocess.run(["apt-get", "download", *PACKAGES], cwd=scratch, check=True)
+            # With lists of its own, apt needs no rights, and changes nothing on the machine.
+            Path(scratch, "partial").mkdir()
+            apt = [
+                "apt-get",
+                "-qq",
+                "-o",
+                f"Dir::State::lists={scratch}",
+                "-o",
+                f"Dir::Cache={scratch}",
+            ]
+            for command in (["update"], ["download", *PACKAGES]):
+                subprocess.run([*apt, *command], cwd=scratch, check=True)
             for package in Path(scratch).glob("*.deb"):
                 subprocess.run(["dpkg-deb", "--extract", package, scratch], check=True)
         except (OSError, subprocess.CalledProcessError) as error:
-            sys.exit(f"this needs Debian's or Ubuntu's packages, after `apt-get update`: {error}")
+            sys.exit(f"this needs Debian's or Ubuntu's packages: {error}")
         share = Path(scratch, "usr/share")
         # The longest prompts, which are the most like running speech, make the test split.
         prompts = sorted(_asterisk(share), key=lambda one: -len(one[0]))

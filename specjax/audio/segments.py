@@ -46,7 +46,7 @@ def split(tokens: Sequence[int], first_timestamp: int, frames: int) -> tuple[lis
         first_timestamp: The token that stands for the window's start.
         frames: The window's length.
     """
-    times = [FRAMES_A_TIMESTAMP * (token - first_timestamp) for token in tokens]
+    times = [min(FRAMES_A_TIMESTAMP * (token - first_timestamp), frames) for token in tokens]
     is_time = [time >= 0 for time in times]
     is_closed = is_time[-2:] == [False, True]
     cuts = [at for at in range(1, len(tokens)) if is_time[at - 1] and is_time[at]]

@@ -6,10 +6,12 @@ import io
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from specjax.audio import ogg
+from specjax.audio.mp3 import Mp3
 from specjax.errors import InputError
 from specjax.options.fields import check_whole
 from specjax.system.extras import require
@@ -17,6 +19,7 @@ from specjax.system.extras import require
 RATE = 16_000
 MOST_SAMPLES_A_SECOND = 8 * 384_000  # Over all channels. It bounds the memory that a window takes.
 _UNKNOWN_SIZE = 0x7FFF0000  # A WAV that was written to a pipe claims at least so many bytes.
+_UNKNOWN_LENGTH = 2**62  # And libsndfile gives a FLAC from there so many samples.
 
 
 class AudioError(InputError):
@@ -34,7 +37,8 @@ class Audio:
     """
 
     def __init__(self, source: Any, sample_rate: int | None = None) -> None:
-        self._rate = check_whole("sample_rate", sample_rate or RATE, 1, MOST_SAMPLES_A_SECOND)
+        rate = RATE if sample_rate is None else sample_rate
+        self._rate = check_whole("sample_rate", rate, 1, MOST_SAMPLES_A_SECOND)
         if isinstance(source, str | os.PathLike):
             self.name = os.fspath(source)
             self._source: Any = os.path.abspath(os.path.expanduser(self.name))
@@ -44,6 +48,8 @@ class Audio:
             self.name, self._source = "the array", _by_channel(source)
         if sample_rate is not None and not isinstance(self._source, np.ndarray):
             raise InputError("a file has its own sample rate; give sample_rate only with an array")
+        self._mp3: Mp3 | None = None
+        self._length: int | None = None  # At the file's own rate.
 
     def __repr__(self) -> str:
         return f"Audio({self.name!r})"
@@ -56,14 +62,9 @@ class Audio:
         return content.hexdigest()
 
     def __len__(self) -> int:
-        """Its number of samples at 16 kHz."""
-        if isinstance(self._source, np.ndarray):
-            return round(len(self._source) * RATE / self._rate)
-        with self._opened() as file:
-            sizes = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", file.extra_info)
-            if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE:
-                raise self._error(f"is cut off: it has {sizes[2]} of its {sizes[1]} bytes of sound")
-            return min(round(file.frames * RATE / file.samplerate), 2**62)
+        """Its number of samples at 16 kHz. A file is looked over anew each time."""
+        length = len(self._source) if isinstance(self._source, np.ndarray) else self._look_over()
+        return round(length * RATE / self._rate)
 
     def __bool__(self) -> bool:
         return True  # Python would otherwise open the file, to see if it has a length.
@@ -74,33 +75,59 @@ class Audio:
         It reads a second more on both sides, in which a decoder and the resampler settle.
         """
         first, last = max(0, start // RATE - 1), stop // RATE + 2
-        channels, rate = self._seconds(first, last)
+        channels = self._seconds(first, last)
         samples = channels.mean(1, dtype=np.float32) if channels.shape[1] > 1 else channels[:, 0]
         if not np.isfinite(samples).all():
             raise self._error("has samples that are not finite")
-        if rate != RATE:
-            samples = require("soxr", "audio").resample(samples, rate, RATE)
+        if self._rate != RATE:
+            samples = require("soxr", "audio").resample(samples, self._rate, RATE)
         samples = samples[start - first * RATE : stop - first * RATE]
         return np.pad(samples, (0, stop - start - len(samples)))
 
-    def _seconds(self, first: int, last: int) -> tuple[np.ndarray, int]:
-        """Returns the samples [n, channels] between two whole seconds, and their rate."""
-        if isinstance(self._source, np.ndarray):
-            return _scaled(self._source[first * self._rate : last * self._rate]), self._rate
+    def _look_over(self) -> int:
+        """Finds a file's rate and length, and checks that it holds what its framing promises."""
         with self._opened() as file:
-            rate = file.samplerate
-            if rate * file.channels > MOST_SAMPLES_A_SECOND:
-                raise self._error(f"has over {MOST_SAMPLES_A_SECOND:,} samples in a second")
-            start, stop = (min(second * rate, file.frames) for second in (first, last))
-            if start:
-                file.seek(start)
-            samples = file.read(stop - start, "float32", always_2d=True)
-            if stop - start - len(samples) > rate // 2:  # An MP3's length may be an estimate.
-                raise self._error(f"is cut off or damaged at {(start + len(samples)) / rate:.0f} s")
-            return samples, rate
+            try:
+                ogg.check_pages(file)
+                mp3 = Mp3.of(file)
+            except ValueError as error:
+                raise self._error(str(error)) from None
+            if mp3 is not None:
+                self._mp3, self._rate, self._length = mp3, mp3.first.rate, mp3.samples
+                return mp3.samples
+            with _decoder(file) as sound:
+                rate, length, log = sound.samplerate, sound.frames, sound.extra_info
+                if rate * sound.channels > MOST_SAMPLES_A_SECOND:
+                    raise self._error(f"has over {MOST_SAMPLES_A_SECOND:,} samples in a second")
+        sizes = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", log)
+        if sizes and int(sizes[2]) < int(sizes[1]) < _UNKNOWN_SIZE:
+            raise self._error(f"is cut off: it has {sizes[2]} of its {sizes[1]} bytes of sound")
+        if length >= _UNKNOWN_LENGTH:
+            raise self._error("does not give its length, as if it came from a pipe; save it again")
+        self._mp3, self._rate, self._length = None, rate, length
+        return length
+
+    def _seconds(self, first: int, last: int) -> np.ndarray:
+        """Returns the samples [n, channels] between two whole seconds, at their own rate."""
+        if isinstance(self._source, np.ndarray):
+            return _scaled(self._source[first * self._rate : last * self._rate])
+        length = self._length or self._look_over()
+        start, stop = (min(second * self._rate, length) for second in (first, last))
+        if start == stop:
+            return np.zeros((0, 1), np.float32)
+        with self._opened() as file:
+            part, extra = self._mp3.part(file, start, stop) if self._mp3 else (file, 0)
+            with _decoder(part) as sound:
+                if start and not self._mp3:
+                    sound.seek(start)
+                samples = sound.read(extra + stop - start, "float32", always_2d=True)[extra:]
+                has_hole = "reports a hole" in sound.extra_info
+        if has_hole or stop - start - len(samples) > self._rate // 2:
+            raise self._error(f"is cut off or damaged between {first} and {last} s")
+        return samples
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[Any]:
+    def _opened(self) -> Iterator[BinaryIO]:
         soundfile, source = require("soundfile", "audio"), self._source
         try:
             with contextlib.ExitStack() as stack:
@@ -112,8 +139,7 @@ class Audio:
                     source = stack.enter_context(open(descriptor, "rb", closefd=False))
                 if not source.seek(0, os.SEEK_END):
                     raise self._error("is empty")
-                source.seek(0)
-                yield stack.enter_context(soundfile.SoundFile(source))
+                yield source
         except AudioError:
             raise
         except soundfile.LibsndfileError as error:
@@ -126,6 +152,11 @@ class Audio:
 
     def _error(self, what: str) -> AudioError:
         return AudioError(f"{self.name[:200]} {what}")
+
+
+def _decoder(file: BinaryIO) -> Any:
+    file.seek(0)
+    return require("soundfile", "audio").SoundFile(file)
 
 
 def _by_channel(source: Any) -> np.ndarray:

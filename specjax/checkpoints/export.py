@@ -27,7 +27,7 @@ from specjax.drafters.heads.method import TargetTables
 from specjax.drafters.heads.registry import import_method
 from specjax.errors import InputError
 from specjax.families.family import find_family, written_config
-from specjax.models import Config
+from specjax.models import Config, SpeechConfig
 from specjax.models.heads import HeadsConfig
 from specjax.models.layers import declared_weights
 from specjax.system.locations import Location, as_folder, is_empty, is_remote, writing
@@ -178,6 +178,10 @@ def _write_beside_model(folder: Path, source: Checkpoint, raw: dict[str, Any]) -
     own = find_family(raw["model_type"]).generation_fields
     ids = {name: value for name, value in raw.items() if name.endswith("_token_id") or name in own}
     _write_json(folder / "generation_config.json", ids | dict(source.generation_config.fields))
+    if isinstance(config := source.config, SpeechConfig):
+        extractor = {"feature_extractor_type": "WhisperFeatureExtractor"}
+        sizes = {"feature_size": config.mel_bins, "chunk_length": config.frames // 100}
+        _write_json(folder / "preprocessor_config.json", extractor | sizes)
     if isinstance(tokenizer := source.open_tokenizer(), HubTokenizer | SentencePieceTokenizer):
         tokenizer.save(folder)
     else:

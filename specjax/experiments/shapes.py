@@ -21,7 +21,7 @@ SHAPE_OF = {
     "meta-llama/Llama-3.2-1B-Instruct": "random:llama-1b",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "random:llama-135m",
     "Qwen/Qwen3-8B": "random:qwen3-8b",
-    "openai/whisper-tiny": "random:whisper-tiny",
+    "openai/whisper-tiny": "random:whisper-39m",
     "openai/whisper-large-v2": "random:whisper-large-v2",
     "distil-whisper/distil-large-v2": "random:distil-whisper-large-v2",
 }

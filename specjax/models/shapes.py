@@ -74,8 +74,8 @@ GPT2_SHAPES = {
 # Bytes, ten special tokens, and the timestamps of a window of two seconds.
 _TOY = {"vocab_size": 376, "start_token": 260, "special": 8, "frames": 200, "latest_start": 10}
 WHISPER_SHAPES = {
-    "whisper-toy": _whisper(64, 2, 2, heads=4, mlp_width=128, context_length=128, **_TOY),
-    "whisper-tiny": _whisper(384, 4, 4),
+    "whisper-tiny": _whisper(64, 2, 2, heads=4, mlp_width=128, context_length=128, **_TOY),
+    "whisper-39m": _whisper(384, 4, 4),
     "whisper-small": _whisper(768, 12, 12),
     "whisper-large-v2": _whisper(1280, 32, 32),
     "distil-whisper-large-v2": _whisper(1280, 32, 2),

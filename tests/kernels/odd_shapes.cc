@@ -9,6 +9,7 @@
 #include "attention.h"
 #include "learning.h"
 #include "pack_int4.h"
+#include "panel_attention.h"
 #include "project.h"
 #include "store.h"
 
@@ -139,6 +140,31 @@ void TryCacheAndAttention(int64_t count) {
                 heads, groups, slots, size, bias_rows}, out.data());
 }
 
+// With equal keys, each output is the mean of the values that its row sees.
+void CheckPanels(int64_t count) {
+  const int64_t batch = Pick(1, 2), heads = Pick(1, 3), length = Pick(1, 80), size = Pick(1, 70);
+  const auto whole = [](int64_t n) { return CeilDiv(n, kPanelWidth) * kPanelWidth; };
+  PanelShape shape = {batch, heads, whole(length), whole(size), length, size};
+  const PanelShape stored = shape;
+  const auto new_keys = Random(batch * length * heads * size, 1, 1);
+  const auto new_values = Random(new_keys.size()), queries = Random(batch * count * heads * size);
+  std::vector<uint32_t> keys(batch * heads * shape.Words()), values = keys;
+  PackPanels(pool, shape, new_keys.data(), new_values.data(), keys.data(), values.data());
+  const auto real = std::make_unique<bool[]>(batch * count);
+  std::fill_n(real.get(), batch * count, true);
+  const auto lengths = Random<int32_t>(batch, 1, length);
+  auto out = queries;
+  shape.count = count;
+  AttendToPanels(pool, shape, queries.data(), keys.data(), values.data(), real.get(), lengths.data(),
+                 out.data());
+  for (int64_t at = 0; at < batch * heads * size; ++at) {
+    const int64_t head = at / size, seen = lengths[head / heads];
+    float sum = 0;
+    for (int64_t slot = 0; slot < seen; ++slot) sum += new_values[stored.At(head, slot) + at % size];
+    if (!(std::fabs(out[shape.At(head, count - 1) + at % size] - sum / seen) < 1e-4f)) std::abort();
+  }
+}
+
 int main() {
   for (int turn = 0; turn < 160; ++turn) {
     const int64_t rows = turn % 16 == 15 ? Pick(90, 200) : 1 + turn % 16;
@@ -150,6 +176,7 @@ int main() {
     CheckProducts<Int4Format>(rows, 16);
     TryLearning(rows);
     TryCacheAndAttention(rows);
+    CheckPanels(rows);
   }
   std::printf("%s%s %d\n", Bf16Format::kInstructions, dots::kInstructions, kPanelWidth);
 }
