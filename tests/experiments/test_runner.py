@@ -62,6 +62,17 @@ def test_a_gpu_preset_is_for_one_card_and_trains_only_what_fits_it(name):
     assert {one.method for one in config.trainings.values()} <= {"distill"}
 
 
+def test_the_speech_presets_build_and_the_tiny_one_runs(tmp_path):
+    assert all_cells(get("whisper", "cpu"))
+    assert get("whisper", "gpu").topology == "h100"
+    main(["run", f"--config={ROOT}/configs/whisper.py:tiny", "--workdir", str(tmp_path)])
+    summary = Summary.load(tmp_path)
+    assert {row["draft"] for row in summary.timing} == {"small", "distill", "eagle"}
+    [row] = summary.speculative
+    assert (row["scores"], row["identical"]) == (summary.plain_of(row)["scores"], 1)
+    assert "wer" in row["scores"]
+
+
 def test_the_full_presets_have_the_sizes_that_the_manual_reports():
     for name, examples in [("leviathan_ende", 300), ("leviathan_cnndm", 50)]:
         papers = get(name, "tpu").studies.xxl.drafts

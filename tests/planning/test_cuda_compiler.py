@@ -21,6 +21,7 @@ from tests.planning.outlines import modern_pair, outline_engine
 
 pytestmark = pytest.mark.cuda_compiler
 T5, LLAMA = ("t5-xxl", "t5-small"), ("llama-8b", "llama-1b")
+WHISPER = "whisper-large-v2", "whisper-39m"
 GREEDY, TOP_P = Stages(), Stages(sampled=True, top_p=True)
 IN_PLACE = ("scatter", "dynamic_update_slice")
 
@@ -101,6 +102,7 @@ def draft_cache(state):
         (Case(LLAMA, quantize="int4"), (24, 43)),
         (Case(T5, tree=4, kernel="pallas"), (41, 65)),
         (Case(LLAMA, gpus=4, kernel="pallas"), (30, 43)),
+        (Case(WHISPER, prompt=64), (39, 57)),
     ],
     ids=[
         "t5",
@@ -113,6 +115,7 @@ def draft_cache(state):
         "int4",
         "pallas",
         "pallas-mesh",
+        "whisper",
     ],
 )
 def test_a_round_waits_once_launches_few_kernels_and_copies_nothing(case, bounds):
@@ -132,8 +135,10 @@ def test_a_round_waits_once_launches_few_kernels_and_copies_nothing(case, bounds
         sums = [one for one in case.round.launches if one.kind.startswith("AllReduce")]
         assert sum(not one.drafting for one in sums) == 3 + (case.pair == T5)
         assert {dtype for one in sums for dtype, _ in one.results} == {"bf16"}
-    if case.stages == GREEDY and case.gpus == 1:  # The logits, and a tree's along its path.
-        assert case.as_wide_as_the_vocabulary(drafting=False) <= 1 + bool(case.tree)
+    if case.stages == GREEDY and case.gpus == 1:
+        # The logits; a tree's along its path; and Whisper's under its rules for timestamps.
+        most = 1 + bool(case.tree) + (case.pair == WHISPER)
+        assert case.as_wide_as_the_vocabulary(drafting=False) <= most
 
 
 def test_nothing_is_copied_for_cublas_either():

@@ -126,6 +126,15 @@ def test_the_pallas_kernel_lowers_for_a_v4(pair, tree, monkeypatch):
 
 
 @thorough
+def test_whisper_lowers_for_a_tpu():
+    configs = [dataclasses.replace(SHAPES["whisper-39m"], layers=1, encoder_layers=1)] * 2
+    method, backend = draft_config_for("draft", 2), Backend("xla", "tpu", on_cpu=False)
+    programs = outline_engine(configs, method, one_chip(), kernel=backend).runner
+    run = programs.lower_run(programs.described_state(Shape(1, 64, 128)), TOP_P, "tpu")
+    assert not narrow_gathers(run.as_text())
+
+
+@thorough
 @pytest.mark.parametrize("name", [*HEADS, *PARD])
 def test_qwen3s_published_drafters_lower_for_a_tpu(name):
     method = draft_config_for("draft", 3, tree=8 * ("z-lab" in name))

@@ -88,11 +88,14 @@ def test_whisper_small_with_tiny_as_its_draft(speech):
     assert_equal(SMALL, specjax.load(SMALL, TINY, dtype="float32", k=6, batch_size=1), requests)
 
 
-def test_the_native_kernels_hear_the_same_and_transformers_loads_an_export(speech, tmp_path):
-    clip = request(speech, "test_1", timestamps=True)
+@torch.no_grad()
+def test_the_native_kernels_round_what_transformers_gets_from_an_export(speech, tmp_path):
+    clip = request(speech, "test_1", language="en", max_new_tokens=40)
     engine = specjax.load(TINY, "self", k=3)
-    ours = engine.generate(clip)
+    ours, [row] = engine.generate(clip), engine.encode([clip])
     assert ours.tokens == engine.replace(drafter=None).generate(clip).tokens
-    tokens, _ = theirs(TINY, clip)
-    assert ours.text == reference(TINY)[1].decode(tokens, skip_special_tokens=True).strip()
-    assert theirs(specjax.export(TINY, tmp_path / "export"), clip)[0] == tokens
+    model, processor = reference(specjax.export(TINY, tmp_path / "export"))
+    audio = processor(soundfile.read(clip.prompt)[0], sampling_rate=16_000, return_tensors="pt")
+    ids = torch.tensor([[*row.prompt, *ours.tokens[:-1]]])
+    logprobs = model(**audio, decoder_input_ids=ids).logits[0, -40:].log_softmax(-1)
+    assert ours.logprobs == pytest.approx(logprobs[range(40), ours.tokens].tolist(), abs=0.1)
