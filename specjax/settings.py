@@ -93,7 +93,9 @@ class Settings(Options):
         "The random seed, which is mixed with each prompt's place. Without one, samples vary.",
     )
     max_new_tokens: int | None = option(
-        None, optional(whole(0)), "The most tokens to generate; by default the model's own, or 128."
+        None,
+        optional(whole(0)),
+        "The most tokens to generate; by default the model's own, or 128; for speech, all.",
     )
     stop: str | Sequence[str] | None = option(
         None, optional(kinds.STOP), "End the output at this string."

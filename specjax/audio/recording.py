@@ -40,14 +40,12 @@ class Recording:
         """Reads the audio from end to end, and raises an `AudioError` if that fails anywhere."""
         recording = cls(audio, len(audio), mel_bins, window)
         if not recording.samples:
-            raise AudioError(f"{audio.name} is empty: it has no samples")
+            raise AudioError(f"{audio.name} is empty: it has no samples", audio.name)
         peak, content = -np.inf, hashlib.sha256()
         for start in range(0, recording.frames, window):
             frames = recording.spectrogram(start)
             peak = max(peak, float(frames.max()))
             content.update(frames.tobytes("F"))
-        if not np.isfinite(peak):
-            raise AudioError(f"{audio.name} is far too loud; floats must run from -1 to 1")
         return dataclasses.replace(recording, peak=peak, checksum=content.hexdigest())
 
     @property
@@ -76,8 +74,7 @@ class Recording:
         first, last = start * HOP - SPAN // 2, (start + count - 1) * HOP + SPAN // 2
         samples = self.audio.read(max(first, 0), min(last, end))
         mirrored = np.pad(samples, (max(0, -first), max(0, last - end)), "reflect")
-        with np.errstate(over="ignore", invalid="ignore"):
-            return log_mel(mirrored, self.mel_bins)
+        return log_mel(mirrored, self.mel_bins)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -35,7 +35,9 @@ class Span(NamedTuple):
     end: int
 
 
-def split(tokens: Sequence[int], first_timestamp: int, frames: int) -> tuple[list[Span], int]:
+def split(
+    tokens: Sequence[int], first_timestamp: int, frames: int, is_cut: bool = False
+) -> tuple[list[Span], int]:
     """Returns a window's segments, and the frame at which the next window starts.
 
     Two timestamps in a row close one segment and open the next. If the last segment is left open,
@@ -45,18 +47,21 @@ def split(tokens: Sequence[int], first_timestamp: int, frames: int) -> tuple[lis
         tokens: The window's output, without its end token.
         first_timestamp: The token that stands for the window's start.
         frames: The window's length.
+        is_cut: Whether the output ended at its limit, so that more may be said after its last
+            segment. transformers skips that.
     """
     times = [min(FRAMES_A_TIMESTAMP * (token - first_timestamp), frames) for token in tokens]
     is_time = [time >= 0 for time in times]
     is_closed = is_time[-2:] == [False, True]
+    after_closed = times[-1] if is_cut and is_closed and times[-1] else frames
     cuts = [at for at in range(1, len(tokens)) if is_time[at - 1] and is_time[at]]
     if not cuts or not (is_closed or times[cuts[-1] - 1]):  # The second would never move on.
-        return [Span(slice(0, len(tokens)), 0, times[-1] if is_closed else frames)], frames
+        return [Span(slice(0, len(tokens)), 0, times[-1] if is_closed else frames)], after_closed
     edges = [0, *cuts, *[len(tokens)] * is_closed]
     spans = [
         Span(slice(a, b), max(0, times[a]), times[b - 1]) for a, b in itertools.pairwise(edges)
     ]
     if is_closed:
-        return spans, frames
+        return spans, after_closed
     last = spans.pop()  # It keeps the open segment's timestamp, as in transformers.
     return [*spans, last._replace(tokens=slice(last.tokens.start, cuts[-1] + 1))], last.end

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import io
 import os
 import re
 from collections.abc import Iterator
@@ -18,12 +17,17 @@ from specjax.system.extras import require
 
 RATE = 16_000
 MOST_SAMPLES_A_SECOND = 8 * 384_000  # Over all channels. It bounds the memory that a window takes.
+_LOUDEST = 64  # Floats may overshoot 1, but larger ones are on the scale of integers.
 _UNKNOWN_SIZE = 0x7FFF0000  # A WAV that was written to a pipe claims at least so many bytes.
 _UNKNOWN_LENGTH = 2**62  # And libsndfile gives a FLAC from there so many samples.
 
 
 class AudioError(InputError):
-    """A recording is missing, empty or damaged."""
+    """The recording of that `name` is missing, empty or damaged."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
 
 
 class Audio:
@@ -42,7 +46,7 @@ class Audio:
         if isinstance(source, str | os.PathLike):
             self.name = os.fspath(source)
             self._source: Any = os.path.abspath(os.path.expanduser(self.name))
-        elif isinstance(source, io.IOBase):
+        elif hasattr(source, "readinto"):
             self.name, self._source = "the file", source
         else:
             self.name, self._source = "the array", _by_channel(source)
@@ -79,6 +83,8 @@ class Audio:
         samples = channels.mean(1, dtype=np.float32) if channels.shape[1] > 1 else channels[:, 0]
         if not np.isfinite(samples).all():
             raise self._error("has samples that are not finite")
+        if np.abs(samples).max(initial=0) > _LOUDEST:
+            raise self._error("is far too loud; floats must run from -1 to 1")
         if self._rate != RATE:
             samples = require("soxr", "audio").resample(samples, self._rate, RATE)
         samples = samples[start - first * RATE : stop - first * RATE]
@@ -151,7 +157,14 @@ class Audio:
             raise self._error(f"cannot be read as audio: {reason}") from error
 
     def _error(self, what: str) -> AudioError:
-        return AudioError(f"{self.name[:200]} {what}")
+        return AudioError(f"{self.name[:200]} {what}", self.name)
+
+
+def located(path: str, folder: str) -> str:
+    """Finds a listed file beside its list, or else in the working folder, despite stray spaces."""
+    names = [os.path.expanduser(name) for name in (path, path.strip())]
+    places = [*(os.path.join(folder, name) for name in names), *names]
+    return next(filter(os.path.exists, places), places[1])
 
 
 def _decoder(file: BinaryIO) -> Any:

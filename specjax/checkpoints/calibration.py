@@ -49,8 +49,10 @@ def importances(model: Transformer, text: list[int]) -> dict[str, np.ndarray]:
     batch = model.partitioning.row_groups
     prompt, output = (Tokens.of([one.tolist()] * batch) for one in np.split(ids, 2))
     if speech := speech_config(model):  # Noise shows which of the encoder's inputs are large too.
-        noise = np.random.default_rng(0).normal(0, 0.4, (batch, speech.frames, speech.mel_bins))
-        prompt = AudioPrompt(prompt.ids, prompt.length, jnp.asarray(noise, jnp.float32))
+        noise = np.random.default_rng(0).standard_normal
+        features = 0.4 * noise((batch, speech.frames, speech.mel_bins), np.float32)
+        encoded = noise((batch, speech.frames // 2, speech.width), np.float32)  # If it has none.
+        prompt = AudioPrompt(prompt.ids, prompt.length, *map(jnp.asarray, (features, encoded)))
     prompt, output = model.partitioning.place((prompt, output), "batch")
     weights, squares = declared_weights(model), collections.defaultdict(list)
     for path, weight in weights.items():

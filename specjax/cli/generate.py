@@ -59,6 +59,10 @@ def generate(
         raise InputError(f"give --json or the format {transcripts.format}, not both")
     transcripts.format = "json" if json else transcripts.format
     json, as_subtitles = transcripts.format == "json", transcripts.format in SUBTITLES
+    if transcripts.output and num_samples > 1:
+        raise InputError("--output takes one sample of each recording; print several with --json")
+    if transcripts.needs_speech and not json and (trace or logprobs):
+        raise InputError("subtitles and text files have no place for --trace or --logprobs")
     requests = source.unread(settings.replace(timestamps=settings.timestamps or as_subtitles))
     if not requests:
         raise InputError("give a prompt, or a file of them with --input")
@@ -147,7 +151,7 @@ def _checked(tokenizer: "RequestTokenizer", requests: "Requests") -> "list[Token
             rows.append(row)
             advance(1)
     if len(rows) == 1 and rows[0].unreadable:
-        raise InputError(rows[0].unreadable)
+        raise rows[0].unreadable
     return rows
 
 
@@ -170,5 +174,6 @@ def _as_json(output: "RequestOutput", logprobs: bool, trace: bool) -> dict[str, 
         line["rejected_tokens"] = completion.rejected_tokens
     names = ["top_logprobs", "details", "language", "duration", "segments", "error"]
     optional = {name: getattr(completion, name) for name in names}
-    optional["audio"] = window and window.recording.audio.name
+    source = window.recording.audio if window else output.request.unreadable
+    optional["audio"] = source and source.name
     return line | {name: value for name, value in optional.items() if value is not None}

@@ -54,6 +54,11 @@ class TranscriptOptions:
         output = Path(self.output).expanduser()
         if self._file_format and len(rows) > 1:
             raise InputError(f"{output} can hold one transcript; for {len(rows)}, give a folder")
+        has_suffix = output.suffix[1:].isalpha() and not self.output.endswith(os.sep)
+        if not (self._file_format or output.is_dir()) and (has_suffix or output.exists()):
+            raise InputError(
+                f"{output} is no folder, and ends in none of {', '.join(SUFFIXES.values())}"
+            )
         names = {at: row.audio.recording.audio.name for at, row in enumerate(rows) if row.audio}
         suffix = SUFFIXES[self.format or "text"]
         files = {

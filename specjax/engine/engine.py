@@ -129,6 +129,11 @@ class Engine:
         single = (
             is_prompt(prompts) or isinstance(prompts, Mapping) or not isinstance(prompts, Iterable)
         )
+        if self.request_tokenizer.speech and getattr(prompts, "ndim", 0) > 1:
+            raise InputError(
+                "an array of two axes could be channels or a batch; give Audio(array) for one "
+                "recording, or list(array) for one in each row"
+            )
         requests, completions = _requests([prompts] if single else prompts, settings), []
         if self.request_tokenizer.speech:
             completions = self._transcribe(requests, tolerant=not single)

@@ -1,6 +1,7 @@
 """What a caller asks for, checked as soon as it is written down."""
 
 import dataclasses
+import io
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -28,6 +29,7 @@ class Request:
         settings: How it is decoded.
         id: Its name in completions and messages. By default that is its place among the requests.
         origin: Where it came from, such as a file and a line, for messages.
+        folder: That of the file that it came from, where a speech model first looks for a path.
         before_indent: The text ends a line of code, and an indented line comes next. It then gets
             a last newline only if the tokenizer would not join that to the indent.
     """
@@ -36,6 +38,7 @@ class Request:
     settings: Settings = dataclasses.field(default_factory=Settings)
     id: str | int | None = None
     origin: str | None = dataclasses.field(default=None, compare=False, repr=False, kw_only=True)
+    folder: str = dataclasses.field(default="", compare=False, repr=False, kw_only=True)
     before_indent: bool = dataclasses.field(default=False, repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -76,10 +79,9 @@ def is_prompt(value: object) -> bool:
 
 
 def _is_sound(value: object) -> bool:
-    """An array of two axes could be channels or a batch, so it must be given as an `Audio`."""
     if isinstance(value, np.ndarray | jax.Array):
         return value.ndim == 1 and value.dtype.kind == "f"
-    return isinstance(value, os.PathLike)
+    return isinstance(value, os.PathLike | io.BufferedIOBase | io.RawIOBase)
 
 
 def _plain_prompt(prompt: Any) -> Prompt:

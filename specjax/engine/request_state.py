@@ -138,6 +138,9 @@ class RequestState:
             predicted_tokens=self._prediction.accepted if self._prediction else 0,
         )
 
+    def check_input(self) -> None:
+        """Ends with an error if its input can no longer be read, as a deleted recording cannot."""
+
     def following(self) -> "RequestState | None":
         """Returns what goes on under the same id once this has ended, as a next window does."""
         return None

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from specjax import cluster
+from specjax.audio import AudioError
 from specjax.engine.batch import Batch, rounds_per_call
 from specjax.engine.completion import FAILED
 from specjax.engine.cost_profiler import CostProfiler
@@ -169,11 +170,7 @@ class Scheduler:
         aborted = {self._aborted.popleft() for _ in range(len(self._aborted))}
         for _ in range(len(self._arrivals)):  # A request is never in neither, for `has_requests`.
             self._unfinished[self._arrivals[0].id] = self._arrivals[0]
-            if (request := self._arrivals.popleft()).completion is None:
-                self._waiting.append(request)
-            else:  # Its audio cannot be read.
-                logger.error("%s", request.completion.error)
-                self._report(filter(None, [request.output()]))
+            self._waiting.extend(self._readable([self._arrivals.popleft()]))
         self._outputs = [output for output in self._outputs if output.id not in aborted]
         for request in filter(None, (self._unfinished.pop(one, None) for one in aborted)):
             if self._batch and request in self._batch.slots:
@@ -184,6 +181,17 @@ class Scheduler:
         # A batch of one is replaced by its next row's own state, which saves a copy.
         if self._batch and not self._running and (self._batch_size == 1 or not self._waiting):
             self._batch = self._late_draft = None
+
+    def _readable(self, requests: Iterable[RequestState]) -> list[RequestState]:
+        """Reports the requests whose audio has been found unreadable, and returns the others."""
+        others = []
+        for request in requests:
+            if request.completion is None:
+                others.append(request)
+            else:
+                logger.error("%s", request.completion.error)
+                self._report(filter(None, [request.output()]))
+        return others
 
     def _drop_stale_prefill(self) -> None:
         if self._prefill and not self._waits_with(0, self._prefill.request):
@@ -207,7 +215,11 @@ class Scheduler:
                 self._advance_admission(first, shape, is_urgent)
             except Exception as error:
                 self._prefill = None
-                if isinstance(error, InputError) and first is not self._needs_all_memory:
+                if isinstance(error, AudioError):  # It may be that of any row beside the first.
+                    for request in self._upcoming(shape.batch):
+                        request.check_input()
+                    self._waiting = collections.deque(self._readable(self._waiting))
+                elif isinstance(error, InputError) and first is not self._needs_all_memory:
                     self._needs_all_memory = first
                 else:
                     self._fail([self._waiting.popleft()], error)

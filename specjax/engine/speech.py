@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterable, Iterator
 
 from specjax.audio import Audio, AudioError, Recording, Window
+from specjax.audio.source import located
 from specjax.checkpoints import Tokenizer
 from specjax.engine.prompts import FOR_CHATS, MAX_CHARACTERS_PER_TOKEN, continuation_ids
 from specjax.engine.request import Request
@@ -27,8 +28,9 @@ def first_window(request: Request, config: SpeechConfig) -> Window:
             "a speech model's prompt is a file's path, or an Audio(samples, sample_rate); not "
             "token ids or messages"
         )
-    audio = Audio(prompt) if isinstance(prompt, str) else prompt
-    return Window(Recording.of(audio, config.mel_bins, config.frames))
+    if isinstance(prompt, str):
+        prompt = Audio(located(prompt, request.folder))
+    return Window(Recording.of(prompt, config.mel_bins, config.frames))
 
 
 def settled(settings: Settings, config: SpeechConfig) -> Settings:

@@ -53,7 +53,7 @@ class TokenizedRequest:
     grammar: str | None = None
     prediction: tuple[int, ...] = ()
     audio: Window | None = None
-    unreadable: str | None = None
+    unreadable: AudioError | None = None
 
     @property
     def model_input(self) -> tuple:
@@ -113,7 +113,9 @@ class RequestTokenizer:
         except InputError as error:
             message = f"{request.origin or f'prompt {request_id!r}'}: {error}"
             if tolerant and isinstance(error, AudioError):
-                return TokenizedRequest(request_id, [], Settings(), (), unreadable=message)
+                return TokenizedRequest(
+                    request_id, [], Settings(), (), unreadable=AudioError(message, error.name)
+                )
             raise InputError(message) from error
 
     def tokenize_all(

@@ -1,9 +1,10 @@
 """A request for a speech model, which is decoded one window after another."""
 
 import dataclasses
+import logging
 from typing import Any, Self
 
-from specjax.audio import Segment, Window, segments
+from specjax.audio import AudioError, Segment, Window, segments
 from specjax.engine.completion import Completion
 from specjax.engine.report import Report
 from specjax.engine.request_state import RequestOutput, RequestState
@@ -11,6 +12,9 @@ from specjax.engine.seeds import seed_at
 from specjax.engine.tokenizing import RequestTokenizer, TokenizedRequest
 from specjax.models import SpeechConfig
 
+logger = logging.getLogger(__name__)
+
+_CUT_SHORT = "%s: max_new_tokens cut short the text from %.0f to %.0f s, so words may be missing"
 _BY_TOKEN = ("tokens", "logprobs", "origins", "rejected_tokens", "top_logprobs", "details")
 
 
@@ -41,8 +45,17 @@ class WindowState(RequestState):
         self.prompt, self._seconds = list(self.request.prompt), 0.0
         self._next: Window | None = None
         if self.request.unreadable:
-            failed = self._completed("error")
-            self.completion = dataclasses.replace(failed, error=self.request.unreadable)
+            self._fail(str(self.request.unreadable))
+
+    def _fail(self, error: str) -> None:
+        self.completion = dataclasses.replace(self._completed("error"), error=error, segments=[])
+
+    def check_input(self) -> None:
+        try:
+            if self.request.audio:
+                self.request.audio.features()
+        except AudioError as error:
+            self._fail(str(error))
 
     @property
     def _config(self) -> SpeechConfig:
@@ -61,7 +74,8 @@ class WindowState(RequestState):
         window, config, tokenizer = self.request.audio, self._config, self.tokenizer.tokenizer
         assert window is not None
         tokens = whole.tokens[: len(whole.tokens) - (whole.finish_reason == "eos")]
-        spans, frames = segments.split(tokens, config.first_timestamp, window.frames)
+        reason, is_cut = whole.finish_reason, whole.finish_reason == "length"
+        spans, frames = segments.split(tokens, config.first_timestamp, window.frames, is_cut)
         kept = len(whole.tokens)
         if window.is_alone or whole.finish_reason == "error":
             rest = segments.Span(slice(spans[-1].tokens.stop, None), spans[-1].end, window.frames)
@@ -71,6 +85,12 @@ class WindowState(RequestState):
                 Window(window.recording, window.start + frames),
                 spans[-1].tokens.stop,
             )
+        if is_cut and window.recording.is_long and not window.is_alone:
+            if frames < window.frames:  # The next window makes up for it.
+                reason = "eos"
+            else:
+                times = window.seconds_at(0), window.seconds_at(frames)
+                logger.warning(_CUT_SHORT, window.recording.audio.name, *times)
         self._seconds = window.seconds_at(frames if self._next else window.recording.window)
         self._seconds -= window.seconds_at(0)
 
@@ -87,6 +107,7 @@ class WindowState(RequestState):
             whole,
             **{name: values and values[:kept] for name, values in by_token.items()},
             text="".join(texts),
+            finish_reason=reason,
             segments=[
                 Segment(window.seconds_at(span.start), window.seconds_at(span.end), text.strip())
                 for span, text in zip(spans, texts, strict=True)
@@ -144,5 +165,6 @@ def _joined(parts: list[Completion]) -> Completion:
         parts[0],
         **lists,
         text="".join(part.text for part in parts),
+        error=parts[-1].error,
         finish_reason="error" if "error" in reasons else "length" if "length" in reasons else "eos",
     )

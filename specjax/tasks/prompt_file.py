@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specjax.audio import Audio
+from specjax.audio.source import located
 from specjax.engine import Request
 from specjax.engine.seeds import seed_at
 from specjax.errors import InputError
@@ -65,15 +66,6 @@ class PromptFile:
             except InputError as error:
                 raise InputError(f"{record.origin}: {error}") from error
 
-    def _located(self, audio: str) -> str:
-        """A relative path starts beside the file that names it, or else in the working folder."""
-        beside = os.path.join(self._folder, os.path.expanduser(audio.strip()))
-        return (
-            audio.strip()
-            if not os.path.exists(beside) and os.path.exists(audio.strip())
-            else beside
-        )
-
     def _entry(self, record: Record, place: int) -> Entry:
         row = read_row(record.fields, record.from_table)
         row_id, reference = place if row.id is None else from_json(row.id), row.answer
@@ -81,8 +73,8 @@ class PromptFile:
             raise InputError(f"id must be text or a whole number, not {row_id!r}")
         seed = seed_at(self._settings.seed, place)
         settings = self._settings.replace(**{"seed": seed, **row.settings})
-        source = Audio(self._located(row.prompt)) if row.is_audio else row.prompt
-        request = Request(source, settings, row_id, origin=record.origin)
+        source = Audio(located(row.prompt, self._folder)) if row.is_audio else row.prompt
+        request = Request(source, settings, row_id, origin=record.origin, folder=self._folder)
         prompt: Any = request.prompt
         is_chat = isinstance(prompt, list) and len(prompt) > 1 and isinstance(prompt[-1], dict)
         may_answer = (self._has_answers or row.is_dialogue) and not settings.continue_final_message

@@ -71,7 +71,9 @@ def _first(fields: Mapping[str, Any], *names: str) -> Any:
 
 def _prompt_field(fields: Mapping[str, Any]) -> str:
     named = [name for name in PROMPT_FIELDS if name in fields]
-    if len(named) > 1:  # A data set of text may name its recordings too.
+    if named == ["source", "audio"]:  # There it names the corpus.
+        named = ["audio"]
+    elif len(named) > 1:  # A data set of text may name its recordings too.
         named = [name for name in named if name != "audio"]
     counts_turns = "source" in named and str(fields.get("turns")).isdecimal()
     if counts_turns or any(name in OWN_FIELDS and name != "source" for name in named):

@@ -59,6 +59,11 @@ def test_the_next_window_starts_where_the_last_whole_segment_ends(tokens, spans,
     assert frames == advance
 
 
+def test_what_follows_an_output_that_hit_its_limit_is_not_skipped():
+    for tokens in ([T, 1, T + 20], [T, 1, T + 9, T + 10, 2, T + 20]):
+        assert (split(tokens, T, 200)[1], split(tokens, T, 200, is_cut=True)[1]) == (200, 40)
+
+
 def test_subtitles_have_their_times_and_keep_text_as_text():
     segments = [Segment(0.02, 59.9996, "Grüße"), Segment(3661.5, 3662, "a\n\n<i> --> &")]
     assert vtt(segments) == (

@@ -125,6 +125,6 @@ def test_each_unusable_recording_names_its_cause(tmp_path):
         tmp_path: "is a folder",
     }
     arrays = [(np.zeros(0), "no samples"), (np.array([0, np.nan]), "not finite")]
-    for source, cause in (*causes.items(), *arrays, (np.full(999, 1e30), "too loud")):
+    for source, cause in (*causes.items(), *arrays, (np.full(999, 9000.0), "too loud")):
         with pytest.raises(AudioError, match=cause):
             Recording.of(Audio(source), 80, 3000)

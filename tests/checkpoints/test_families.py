@@ -257,7 +257,7 @@ def test_a_config_is_stored_under_the_first_family_of_its_own_class(qwen3):
     firsts = dict.fromkeys(("chinchilla", "smollm3", "phi3"), "llama") | {"gemma3": "gemma2"}
     for name, config in registry.random_shapes().items():
         stored = json.loads(json.dumps(config_to_json(config)))
-        family = name.partition("-")[0]
+        family = name.removeprefix("distil-").partition("-")[0]
         assert stored["family"] == firsts.get(family, family)
         assert config_from_json(**stored) == config
 

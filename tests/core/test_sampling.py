@@ -26,7 +26,8 @@ def test_each_setting_has_its_effect_when_it_is_the_only_one():
     """A new setting joins this table. It has no effect if `Stages.wanted_by` overlooks it."""
     values = {"temperature": 0.5, "top_k": 1, "top_p": 0.5, "min_p": 0.9, "logit_bias": {0: 1}}
     values |= dict.fromkeys(("repetition_penalty", "presence_penalty", "frequency_penalty"), 2.0)
-    assert values.keys() == vars(Settings()).keys() & Sampling.__dataclass_fields__.keys()
+    shared = vars(Settings()).keys() & Sampling.__dataclass_fields__.keys()
+    assert values.keys() == shared - {"timestamps"}  # Its rules have test_timestamps.py.
     usual = probs(np.log(P), output=[1], temperature=1.0)
     for name, value in values.items():
         changed = probs(np.log(P), output=[1], **{"temperature": 1.0, name: value})

@@ -30,7 +30,7 @@ def test_generate_gives_every_format_and_goes_on_past_a_bad_file(run):
     code, out, err = run("generate", *FLAGS, "--json", "bad.wav", "talk.wav")
     bad, talk = map(json.loads, out.splitlines())
     assert (code, bad["finish_reason"], talk["audio"]) == (2, "error", "talk.wav")
-    assert "bad.wav is empty" in bad["error"] in err
+    assert f"{bad['audio']} is empty" in bad["error"] in err
     assert (talk["text"], talk["segments"]) == (whole.text, list(map(vars, whole.segments)))
 
     code, *_ = run("generate", *FLAGS, "--format=srt", "--output=o", "talk.wav", "bad.wav")
@@ -43,6 +43,7 @@ def test_generate_gives_every_format_and_goes_on_past_a_bad_file(run):
         (["--output=a.vtt", "short.wav"], "exists already"),
         (["--output=new", "short.wav", "./short.wav"], "would both be"),
         (["--format=vtt", "short.wav", "talk.wav"], "give --output"),
+        (["--output=a.tsv", "short.wav"], "is no folder"),
         (["bad.wav"], "is empty"),
     ):
         code, out, err = run("generate", *FLAGS, *arguments)
@@ -52,13 +53,20 @@ def test_generate_gives_every_format_and_goes_on_past_a_bad_file(run):
 def test_a_rows_audio_lies_beside_its_file_and_only_it_has_a_language():
     Path("in").mkdir()
     saved("in/talk.wav", 1)
-    Path("in/rows.csv").write_text("Audio;Language;Timestamps\ntalk.wav;de;TRUE\nshort.wav;;\n")
+    Path("in/rows.csv").write_text(
+        "Audio;Language;Timestamps;Source\ntalk.wav;de;TRUE;a\nshort.wav;;;b\n"
+    )
     first, second = read_requests("in/rows.csv", Settings())
     assert (first.prompt.name, second.prompt.name) == ("in/talk.wav", "short.wav")
     assert (first.settings, second.settings) == (
         Settings(language="de", timestamps=True),
         Settings(),
     )
+    Path("in/list.txt").write_text("talk.wav \nshort.wav\n")
+    assert [row.seconds for row in engine().encode(read_requests("in/list.txt", Settings()))] == [
+        1,
+        1,
+    ]
     Path("text.csv").write_text("prompt,language,task,timestamp,audio\na,Python,sort,1,b.wav\n")
     [text] = read_requests("text.csv", Settings())
     assert (text.prompt, text.settings) == ("a", Settings())
@@ -91,7 +99,7 @@ def test_a_draft_learns_from_unlabelled_audio_and_needs_no_encoder_of_its_own(me
 
 @pytest.mark.thorough
 def test_measurements_hear_every_window():
-    drafted, clips = engine(TINY), ["talk.wav", "short.wav"]
+    drafted, clips = engine(TINY), ["talk.wav", " short.wav "]
     report = specjax.bench(drafted, clips, max_new_tokens=14)
     assert (report.prompts, report.identical, report.alpha) == (4, 1, pytest.approx(1))
     checked = specjax.check(drafted, clips, max_new_tokens=14, sampled_tokens=200)

@@ -1,5 +1,6 @@
 import dataclasses
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -47,7 +48,7 @@ def half_the_decoder():
     ("draft", "options"),
     [
         (f"{TINY}:1", {"k": "auto", "draft_vocab": 99}),
-        (half_the_decoder, {"tree": 5}),
+        (half_the_decoder, {"tree": 5, "draft_quantize": "int4"}),
         ("lookup", {"batch_size": 1}),
         (half_the_decoder, {"kernel": "xla", "batch_size": 4}),
         (half_the_decoder, {"mesh": "data=2,model=2"}),
@@ -135,10 +136,32 @@ def test_a_bad_file_costs_no_other_row(tmp_path):
         engine().generate(bad)
 
 
+def test_nor_does_one_that_is_deleted_later_and_its_finished_windows_are_kept(tmp_path):
+    files = [saved(tmp_path / f"{seed}.wav", 7, seed + 20) for seed in range(3)]
+    scheduler, outputs = engine().new_scheduler(), []
+    for file in files:
+        scheduler.add(Request(file, Settings(**VARIED)), group=files)
+    os.remove(files[1])
+    while scheduler.has_requests:
+        outputs += scheduler.step()
+        if any(output.id == 0 for output in outputs) and os.path.exists(files[0]):
+            os.remove(files[0])
+    done = {output.id: output.completion for output in outputs if output.finished}
+    assert [bool(done[at].tokens) for at in range(3)] == [True, False, True]
+    assert all(f"{at}.wav cannot be read" in done[at].error for at in range(2))
+    assert done[2].tokens == engine().generate(files[2], **VARIED).tokens
+
+
+def test_a_limit_that_loses_speech_is_reported(caplog):
+    assert engine().generate(sound(3), max_new_tokens=2).finish_reason == "length"
+    assert "cut short the text from 0 to 2 s" in caplog.text
+
+
 def test_what_does_not_suit_the_model_is_refused():
     text = specjax.load("random:llama-tiny")
     for one, prompt, settings, cause in (
         (engine(), [1, 2], {}, "a file's path"),
+        (engine(), np.zeros((9, 2)), {}, "channels or a batch"),
         (engine(), sound(1), {"language": "xx"}, "no language 'xx'; it has de, en"),
         (engine(), sound(1), {"stop": "a"}, "stop is not for a speech model"),
         (text, sound(1), {}, "no speech model"),
