@@ -145,6 +145,6 @@ def test_relative_links_lead_somewhere():
 
 def test_each_trap_has_a_test():
     rows = re.findall(r"^\| .* \| `(\S+)` \| `(\w+)` \|$", PAGES[1].read_text(), re.MULTILINE)
-    assert len(rows) == 39
+    assert len(rows) == 40
     for file, name in rows:
         assert f"def test_{name}(" in (ROOT / "tests" / file).read_text(), name
